@@ -1,0 +1,1 @@
+"""Exporters that write spans and metrics to a run folder."""

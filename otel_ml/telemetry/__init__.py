@@ -1,0 +1,1 @@
+"""Batches of steps become OpenTelemetry spans and metric points."""

@@ -1,0 +1,34 @@
+"""The names of every span, metric and attribute."""
+
+SCOPE = "otel_ml"
+
+# Attributes
+RUN_ID = "ml.run.id"
+RANK = "ml.rank"
+MODE = "ml.mode"
+STEP = "ml.step"
+STEP_SKIPPED = "ml.step.skipped"
+PHASE = "ml.phase"
+BATCH_SIZE = "ml.batch.size"
+SCALAR_NAME = "ml.scalar.name"
+TENSOR_NAME = "ml.tensor.name"
+COLLECTION = "ml.collection"
+REDUCTION_NAME = "ml.reduction.name"
+SIGNAL = "ml.signal"
+ERROR_TYPE = "error.type"
+
+# Metrics
+STEP_DURATION = "ml.step.duration"
+PHASE_DURATION = "ml.phase.duration"
+STEP_NUMBER = "ml.step.number"
+LOSS = "ml.loss"  # Also an attribute of a step's span.
+SCALAR = "ml.scalar"
+REDUCTION = "ml.reduction"
+SAMPLES = "ml.samples"
+NON_FINITE = "ml.non_finite"
+DROPPED = "ml.telemetry.dropped"
+TENSOR_PREFIX = "ml.tensor."
+
+
+def step_span(mode: str) -> str:
+    return f"{mode} step"
