@@ -1,0 +1,119 @@
+"""Argument, then variable, then file, then default, key by key."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from otel_ml.collections import Collection, ReductionConfig, SaveConfig, SaveConfigMode
+from otel_ml.settings import config_file, values
+from otel_ml.settings.config_file import ConfigFile
+from otel_ml.settings.given import Given, is_blank
+from otel_ml.settings.hyperparameters import hyperparameters
+
+# The settings that are taken whole from one place.
+_PARSERS: dict[str, Callable[[Given], Any]] = {
+    "out_dir": values.out_dir,
+    "run_id": values.run_id,
+    "include_regex": values.regexes,
+    "trace_interval": values.interval,
+    "hyperparameters": hyperparameters,
+    "disabled_adapters": values.adapters,
+    "quiet": values.boolean,
+    "upload_timeout": values.seconds,
+}
+_ARGUMENTS = (*_PARSERS, "collections", "save_interval", "config")
+_VARIABLES = {
+    **{key: (f"OTEL_ML_{key.upper()}",) for key in _ARGUMENTS},
+    "config": ("OTEL_ML_CONFIG", "SMDEBUG_CONFIG_FILE_PATH"),
+    "hyperparameters": (),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`sources` has an entry for each field that the user set, saying where."""
+
+    out_dir: str | None = None
+    run_id: str | None = None
+    collections: tuple[Collection, ...] = ()
+    include_regex: tuple[str, ...] = ()
+    save_config: SaveConfig | None = None
+    reduction_config: ReductionConfig | None = None
+    trace_interval: int | None = None
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    disabled_adapters: frozenset[str] = frozenset()
+    quiet: bool = False
+    upload_timeout: float = 30.0
+    sources: dict[str, str] = field(default_factory=dict, compare=False)
+
+
+def enabled(environ: Mapping[str, str] = os.environ) -> bool:
+    """Whether OTEL_ML_ENABLED asks for an unchanged program to be recorded."""
+    given = Given("OTEL_ML_ENABLED", environ.get("OTEL_ML_ENABLED"))
+    return not is_blank(given.value) and values.boolean(given)
+
+
+def resolve(arguments: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:
+    """The settings of a run. An argument that is None was not given. Raises SettingError."""
+    direct = _direct(arguments, environ)
+    file = config_file.read(direct["config"]) if "config" in direct else ConfigFile()
+
+    found: dict[str, tuple[Any, str | None]] = {}
+    for key, parse in _PARSERS.items():
+        if given := direct.get(key) or file.run.get(key):
+            found[key] = parse(given), given.source
+
+    found["reduction_config"] = file.reduction_config()
+    schedule, source = file.save_config()
+    if given := direct.get("save_interval"):
+        schedule, source = _save_config(given).inheriting(schedule), given.source
+    found["save_config"] = schedule, source
+
+    described = {name: file.collection(name, schedule) for name in file.collections}
+    if given := direct.get("collections"):
+        found["collections"] = _collections(given, file, schedule), given.source
+    elif described:
+        found["collections"] = tuple(described.values()), values.path(direct["config"])
+
+    sources = {key: source for key, (value, source) in found.items() if source and value is not None}
+    return Settings(**{key: value for key, (value, _) in found.items()}, sources=sources)
+
+
+def _direct(arguments: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, Given]:
+    """Each setting's argument, or else its variable."""
+    for key, value in arguments.items():
+        if key not in _ARGUMENTS:
+            raise Given(key, value).unknown(key, _ARGUMENTS)
+    direct = {}
+    for key in _ARGUMENTS:
+        candidates = [Given(key, arguments.get(key)), *(Given(v, environ.get(v)) for v in _VARIABLES[key])]
+        if given := next((candidate for candidate in candidates if not is_blank(candidate.value)), None):
+            direct[key] = given
+    return direct
+
+
+def _save_config(given: Given) -> SaveConfig:
+    if not isinstance(given.value, SaveConfig | SaveConfigMode | Mapping):
+        return SaveConfig(save_interval=values.interval(given))
+    try:
+        return SaveConfig.parse(given.value)
+    except (TypeError, ValueError) as error:
+        raise given.refuse("a whole number or a SaveConfig", error) from None
+
+
+def _collections(given: Given, file: ConfigFile, schedule: SaveConfig | None) -> tuple[Collection, ...]:
+    """A bare name still means what the file says about it."""
+    chosen: dict[str, Collection] = {}
+    for item in values.items(given):
+        if isinstance(item.value, Collection):
+            chosen[item.value.name] = copy.deepcopy(item.value)
+        elif isinstance(item.value, str):
+            name = values.collection_name(item)
+            chosen.setdefault(name, file.collection(name, schedule))
+        else:
+            raise item.refuse("names or Collection objects")
+    return tuple(chosen.values())
