@@ -64,7 +64,7 @@ class ConfigFile:
         return _reduction_config(self.run), self.source(_REDUCTION_KEYS)
 
     def collection(self, name: str, run_wide: SaveConfig | None) -> Collection:
-        """The collection as the file describes it, if it does. A partial schedule is filled from `run_wide`."""
+        """The collection with whatever the file says about it. `run_wide` fills a partial schedule."""
         level = self.collections.get(name, {})
         collection = Collection(name, include_regex=".*" if name == CollectionKeys.ALL else None)
         if "include_regex" in level:

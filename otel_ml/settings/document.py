@@ -13,6 +13,9 @@ from otel_ml.settings.given import Given, SettingError
 
 _MAX_BYTES = 1 << 20
 
+# A list of objects and a // comment are mistakes, but mistakes in JSON, so its parser explains them best.
+_JSON_OPENING = re.compile(r"[\s\u200b\ufeff]*(\{|\[\s*[{\]]|//)")
+
 # Strings and comments come first, so that nothing inside them is taken for a slip.
 _SLIPS = re.compile(
     r'''"""[\s\S]*?"""|"(?:\\.|[^"\\\n])*"|'{3}[\s\S]*?'{3}|'[^'\n]*'|#.*'''
@@ -25,7 +28,7 @@ def load(given: Given) -> tuple[str, dict[str, Any]]:
     """The path of the file that `given` names, and its content."""
     path = values.path(given)
     text = _read(path, given)
-    is_json = re.match(r"\W*?(\{|\[\s*[{\]]|//)", text) and not text.lstrip().startswith("#")
+    is_json = _JSON_OPENING.match(text)
     try:
         document = _parse(text, json.loads if is_json else _parse_toml)
     except (ValueError, RecursionError) as error:
