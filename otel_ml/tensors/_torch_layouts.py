@@ -27,7 +27,8 @@ class Stored(NamedTuple):
         for block in self.blocks:
             for piece in pieces(block, limit):
                 piece = piece.dequantize() if piece.is_quantized else piece.resolve_conj().resolve_neg()
-                yield piece.contiguous().view(-1)
+                # `view` would leave a single value its old stride, and then refuse to change its type.
+                yield piece.contiguous().as_strided((piece.numel(),), (1,))
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor | None:

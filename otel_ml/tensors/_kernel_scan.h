@@ -1,0 +1,147 @@
+/* The quick way through a block of float32, bfloat16 or float16, in portable C.
+ *
+ * A scan assumes that every value is zero or a normal float32, and notes enough to tell afterwards whether
+ * that was so. The slots that it finds are therefore counted later, during the scan of the next block, which
+ * also lets the integer units count while the vector units compute.
+ */
+
+#ifdef _MSC_VER
+#define SPECIALIZED static __forceinline
+#else
+#define SPECIALIZED static inline __attribute__((always_inline))
+#endif
+
+/* NumPy's type characters. It has no bfloat16, which comes as its bits. */
+enum { FLOAT16 = 'e', BFLOAT16 = 'H', FLOAT32 = 'f', FLOAT64 = 'd' };
+
+#define FLOAT_SLOTS (1 << 11)
+#define FLOAT_BIAS 127
+#define FLOAT_MAGNITUDE 0x7FFFFFFF
+#define FLOAT_SMALLEST_NORMAL (1 << 23)
+
+/* Subtracting one wraps a zero round into the last slot of a sign. No finite value has one of the last
+ * eight, so zeros are spread over those: counting them in one place would make each wait for the last. */
+#define SPARE_SLOTS 8
+
+static const uint32_t FLOAT_CARRIES[8] = {0x46A3F, 0x7C810, 0xA012A, 0xAFB0D, 0xA98D6, 0x8BB04, 0x53F3A, 0};
+
+typedef struct {
+    double center;    /* Given. */
+    uint32_t *counts; /* Given: by slot, the positive ones first. */
+    uint16_t *slots;  /* Holds the last block's slots, each of which is counted and then replaced. */
+    double total, squares;
+    float min, max;
+    uint32_t least; /* One less than the bits of the smallest magnitude other than zero. */
+} Scan;
+
+static inline size_t width_of(int type)
+{
+    return type == FLOAT64 ? 8 : type == FLOAT32 ? 4 : 2;
+}
+
+static inline float as_float(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline uint32_t as_bits(float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline float from_float16(uint32_t half)
+{
+    uint32_t sign = (half & 0x8000) << 16, magnitude = half & 0x7FFF;
+    uint32_t rebias = magnitude < 0x7C00 ? FLOAT_BIAS - 15 : 255 - 31;
+    uint32_t subnormal = as_bits((float)(int32_t)magnitude / (1 << 24));
+    uint32_t is_subnormal = 0 - (uint32_t)(magnitude < 0x400);
+    return as_float(sign | (subnormal & is_subnormal) | (((magnitude << 13) + (rebias << 23)) & ~is_subnormal));
+}
+
+/* memcpy reads from any alignment, and compiles to a plain load. */
+SPECIALIZED float load_float(const char *data, size_t i, int type)
+{
+    uint32_t bits;
+    uint16_t half;
+    if (type == FLOAT32) {
+        memcpy(&bits, data + 4 * i, 4);
+        return as_float(bits);
+    }
+    memcpy(&half, data + 2 * i, 2);
+    return type == BFLOAT16 ? as_float((uint32_t)half << 16) : from_float16(half);
+}
+
+SPECIALIZED void load_floats_as(const char *data, size_t size, int type, float *values)
+{
+    for (size_t i = 0; i < size; i++)
+        values[i] = load_float(data, i, type);
+}
+
+static void load_floats(const char *data, size_t size, int type, float *values)
+{
+    if (type == FLOAT32)
+        load_floats_as(data, size, FLOAT32, values);
+    else if (type == BFLOAT16)
+        load_floats_as(data, size, BFLOAT16, values);
+    else
+        load_floats_as(data, size, FLOAT16, values);
+}
+
+/* Turns a float's bits into an integer of the same order, and back. Compilers vectorise a minimum of
+ * integers, but not one of floats. */
+static inline int32_t ordered(uint32_t bits)
+{
+    return (int32_t)(bits ^ ((0 - (bits >> 31)) >> 1));
+}
+
+static void scan_range(const float *values, size_t size, Scan *scan)
+{
+    int32_t min = INT32_MAX, max = INT32_MIN, least = FLOAT_MAGNITUDE;
+    for (size_t i = 0; i < size; i++) {
+        uint32_t bits = as_bits(values[i]);
+        int32_t key = ordered(bits), magnitude = (int32_t)((bits - 1) & FLOAT_MAGNITUDE);
+        min = key < min ? key : min;
+        max = key > max ? key : max;
+        least = magnitude < least ? magnitude : least;
+    }
+    scan->min = as_float((uint32_t)ordered((uint32_t)min));
+    scan->max = as_float((uint32_t)ordered((uint32_t)max));
+    scan->least = (uint32_t)least;
+}
+
+static void scan_sums(const float *values, size_t size, Scan *scan)
+{
+    uint32_t *counts = scan->counts;
+    double center = scan->center, total = 0, squares = 0;
+    for (size_t i = 0; i < size; i++) {
+        double distance = values[i] - center;
+        total += distance;
+        squares += distance * distance;
+        counts[scan->slots[i]]++; /* It fits in the wait for the sums. */
+    }
+    scan->total = total;
+    scan->squares = squares;
+}
+
+static void scan_slots(const float *values, uint32_t size, uint16_t *slots)
+{
+    for (uint32_t i = 0; i < size; i++) {
+        uint32_t below = as_bits(values[i]) - 1;
+        uint32_t spread = (below & FLOAT_MAGNITUDE) == FLOAT_MAGNITUDE ? i % SPARE_SLOTS : 0;
+        slots[i] = (uint16_t)(((below + FLOAT_CARRIES[(below >> 20) & 7]) >> 20) - spread);
+    }
+}
+
+/* Several plain loops over a block in the cache, which compilers vectorise, beat one that does it all. */
+static void scan_portable(const char *data, size_t size, int type, Scan *scan)
+{
+    float values[BLOCK];
+    load_floats(data, size, type, values);
+    scan_range(values, size, scan);
+    scan_sums(values, size, scan);
+    scan_slots(values, (uint32_t)size, scan->slots);
+}
