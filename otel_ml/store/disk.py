@@ -1,0 +1,194 @@
+"""A folder on disk. No name and no symbolic link leads out of it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator, Sequence
+
+from otel_ml.store.checksum import Buffer
+from otel_ml.store.errors import DamagedData
+from otel_ml.store.folder import check_name
+
+_BINARY = getattr(os, "O_BINARY", 0)
+# Opening a pipe that poses as a file would otherwise wait for ever.
+_READ = os.O_RDONLY | _BINARY | getattr(os, "O_NONBLOCK", 0)
+_WRITE = os.O_WRONLY | os.O_CREAT | _BINARY | getattr(os, "O_NOFOLLOW", 0)
+_MAX_REMEMBERED = 1 << 14
+
+
+class DiskFolder:
+    remote = False
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(path)
+        self._inside: dict[str, str] = {}
+
+    def child(self, name: str) -> DiskFolder:
+        return DiskFolder(self._resolve(name))
+
+    def entries(self, directory: str = "") -> list[str]:
+        return [entry.name for entry in self._scan(directory)]
+
+    def files(self, directory: str, depth: int = 1) -> dict[str, int]:
+        found = {}
+        for entry in self._scan(directory):
+            # An entry may vanish meanwhile, or be a link that leads outside.
+            with contextlib.suppress(OSError):
+                if depth > 1:
+                    below = self.files(f"{directory}/{entry.name}", depth - 1)
+                    found.update({f"{entry.name}/{name}": size for name, size in below.items()})
+                elif entry.is_file():
+                    found[entry.name] = entry.stat().st_size
+        return found
+
+    def size(self, name: str) -> int:
+        return os.stat(self._resolve(name)).st_size
+
+    def exists(self, name: str) -> bool:
+        return os.path.lexists(os.path.join(self.path, name))
+
+    def read(self, name: str, limit: int) -> bytes:
+        descriptor, size = self._open(name)
+        try:
+            if size > limit:
+                raise DamagedData(f"a file of more than {limit} bytes")
+            return _read(descriptor, size)
+        finally:
+            os.close(descriptor)
+
+    def read_each(self, names: Sequence[str], limit: int) -> Iterator[bytes | Exception]:
+        for name in names:
+            try:
+                yield self.read(name, limit)
+            except (OSError, DamagedData) as error:
+                yield error
+
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        descriptor, size = self._open(name)
+        try:
+            os.lseek(descriptor, min(start, size), os.SEEK_SET)
+            return _read(descriptor, max(0, min(length, size - start)))
+        finally:
+            os.close(descriptor)
+
+    def put(self, name: str, *pieces: Buffer) -> None:
+        with self._draft(name, f"{name}.tmp", pieces) as (draft, path):
+            os.replace(draft, path)
+
+    def create(self, name: str, data: bytes) -> bool:
+        with self._draft(name, f"{name}.{os.urandom(8).hex()}.tmp", [data]) as (draft, path):
+            try:
+                _link(draft, path, data)
+                created = True
+            except FileExistsError:
+                created = False
+            os.unlink(draft)
+        return created
+
+    def append(self, name: str, *pieces: Buffer) -> int:
+        """Add all of the pieces or none, and return where they start."""
+        descriptor = self._open_to_write(self._target(name), os.O_APPEND)
+        try:
+            start = os.fstat(descriptor).st_size
+            try:
+                _write(descriptor, pieces)
+            except BaseException:
+                os.ftruncate(descriptor, start)
+                raise
+            return start
+        finally:
+            os.close(descriptor)
+
+    def remove(self, name: str) -> None:
+        """Delete a file, and its folder if that leaves it empty."""
+        path = self._target(name)
+        os.unlink(path)
+        if "/" in name:
+            with contextlib.suppress(OSError):
+                os.rmdir(os.path.dirname(path))
+
+    @contextlib.contextmanager
+    def _draft(self, name: str, draft_name: str, pieces: Sequence[Buffer]) -> Iterator[tuple[str, str]]:
+        path = self._target(name)
+        draft = path + draft_name.removeprefix(name)
+        descriptor = self._open_to_write(draft, os.O_TRUNC)
+        try:
+            try:
+                _write(descriptor, pieces)
+            finally:
+                os.close(descriptor)
+            yield draft, path
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+            raise
+
+    def _open_to_write(self, path: str, flags: int) -> int:
+        try:
+            return os.open(path, _WRITE | flags, 0o666)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            return os.open(path, _WRITE | flags, 0o666)
+
+    def _open(self, name: str) -> tuple[int, int]:
+        descriptor = os.open(self._resolve(name), _READ)
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            os.close(descriptor)
+            raise PermissionError(f"{name!r} is not a plain file")
+        return descriptor, status.st_size
+
+    def _scan(self, directory: str) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(self._resolve(directory)) as entries:
+                return list(entries)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def _target(self, name: str) -> str:
+        directory, _, base = name.rpartition("/")
+        return self._resolve(directory) + os.sep + base
+
+    def _resolve(self, name: str) -> str:
+        """The path of `name`, once it is known to lie inside."""
+        path = self._inside.get(name) if name else self.path
+        if path is None:
+            check_name(name)
+            path = self._target(name)
+            if os.path.splitdrive(name.rpartition("/")[2])[0] or (
+                os.path.islink(path) and not self._holds(path)
+            ):
+                raise PermissionError(f"{name!r} leads outside the run folder")
+            if len(self._inside) >= _MAX_REMEMBERED:
+                self._inside.clear()
+            self._inside[name] = path
+        return path
+
+    def _holds(self, path: str) -> bool:
+        root = os.path.realpath(self.path)
+        return os.path.join(os.path.realpath(path), "").startswith(os.path.join(root, ""))
+
+
+def _link(draft: str, path: str, data: bytes) -> None:
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        raise
+    except OSError:
+        # Some network file systems have no hard links. There, the file is empty for a moment.
+        with open(path, "xb") as file:
+            file.write(data)
+
+
+def _read(descriptor: int, length: int) -> bytes:
+    data = os.read(descriptor, length)
+    while len(data) < length and (more := os.read(descriptor, length - len(data))):
+        data += more
+    return data
+
+
+def _write(descriptor: int, pieces: Sequence[Buffer]) -> None:
+    with open(descriptor, "wb", buffering=1 << 16, closefd=False) as file:
+        file.writelines(pieces)  # type: ignore[arg-type]

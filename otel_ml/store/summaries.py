@@ -1,0 +1,106 @@
+"""A step's tensor summaries as frames.
+
+The description lists the tensors' names and shapes. The data is `i64 mode step | i64 global step | i64 time`,
+a ROW for each tensor, and then the bucket counts that the rows point into.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from otel_ml.collections import ModeKeys
+from otel_ml.store import frames
+from otel_ml.store.errors import DamagedData
+from otel_ml.store.index import Shape
+from otel_ml.store.limits import checked_shape, load_json
+from otel_ml.tensors.summary import MIN_SCALE, Buckets, Summary
+
+STEP = struct.Struct("<3q")
+# A Summary's fields up to its scale; magnitudes; bytes in a count; where the counts start; and for the
+# positive and then the negative buckets, their offset and number.
+ROW = struct.Struct("<q5d3qh?BIiIiI")
+
+_CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
+_TENSORS_PER_FRAME = 1024
+_MAX_SCALE = 20  # OpenTelemetry's.
+
+
+class Roster(NamedTuple):
+    """Which row of a frame each tensor has, and the tensors' shapes in that order."""
+
+    rows: dict[str, int]
+    shapes: list[Shape | None]
+
+
+def encode(
+    mode: ModeKeys, step: tuple[int, int, int], summaries: Mapping[str, Summary], shapes: Mapping[str, Shape]
+) -> bytes:
+    """`step` is the mode's step, the global step and the time."""
+    names, encoded = tuple(summaries), []
+    for first in range(0, len(names), _TENSORS_PER_FRAME):
+        batch = names[first : first + _TENSORS_PER_FRAME]
+        description = _describe(batch, tuple(map(shapes.get, batch)))
+        data = _encode_rows([summaries[name] for name in batch])
+        encoded.append(frames.encode(frames.SUMMARIES, mode, description, STEP.pack(*step), *data))
+    return b"".join(encoded)
+
+
+def parse_roster(description: bytes) -> Roster:
+    match load_json(description):
+        case {"names": list(names), "shapes": list(shapes)} if all(isinstance(name, str) for name in names):
+            rows = {name: row for row, name in enumerate(names)}
+            if len(rows) == len(names) == len(shapes):
+                return Roster(rows, [None if shape is None else checked_shape(shape) for shape in shapes])
+    raise DamagedData("summaries without valid names and shapes")
+
+
+def decode(read: Callable[[int, int], bytes], roster: Roster, name: str) -> Summary:
+    """One summary. `read(start, length)` gives part of its frame's data."""
+    try:
+        row = ROW.unpack(read(STEP.size + ROW.size * roster.rows[name], ROW.size))
+        scale, magnitudes, width, start, positive_offset, positives, negative_offset, negatives = row[9:]
+        packed = read(STEP.size + ROW.size * len(roster.rows) + start, width * (positives + negatives))
+        counts = _counts(positives + negatives, width).unpack(packed)
+    except (struct.error, KeyError):
+        raise DamagedData("a summary does not fit its frame") from None
+    if not MIN_SCALE <= scale <= _MAX_SCALE:
+        raise DamagedData("a summary with an impossible scale")
+    buckets = Buckets(positive_offset, counts[:positives]), Buckets(negative_offset, counts[positives:])
+    return Summary._make((*row[:10], *buckets, magnitudes))
+
+
+def _encode_rows(summaries: list[Summary]) -> list[bytes]:
+    rows, counts, start = [], [], 0
+    for summary in summaries:
+        (positive_offset, positive), (negative_offset, negative) = summary.positive, summary.negative
+        width, packed = _pack_counts((*positive, *negative), summary.count)
+        sides = positive_offset, len(positive), negative_offset, len(negative)
+        rows.append(ROW.pack(*summary[:10], summary.magnitudes, width, start, *sides))
+        counts.append(packed)
+        start += len(packed)
+    return rows + counts
+
+
+def _pack_counts(counts: tuple[int, ...], total: int) -> tuple[int, bytes]:
+    """Trying a width is cheaper than finding the largest count, which is seldom under 1/32 of the total."""
+    for width in (1, 2, 4):
+        if total < 32 << 8 * width:
+            try:
+                return width, _counts(len(counts), width).pack(*counts)
+            except struct.error:
+                continue
+    return 8, _counts(len(counts), 8).pack(*counts)
+
+
+@lru_cache(maxsize=2048)
+def _counts(length: int, width: int) -> struct.Struct:
+    return struct.Struct(f"<{length}{_CODES[width]}")
+
+
+@lru_cache(maxsize=32)
+def _describe(names: tuple[str, ...], shapes: tuple[Shape | None, ...]) -> bytes:
+    plain = [None if shape is None else [int(size) for size in shape] for shape in shapes]
+    return frames.describe(names=names, shapes=plain)

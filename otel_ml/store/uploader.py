@@ -1,0 +1,175 @@
+"""Send a spool to S3, on a thread of its own."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from otel_ml import _faults
+from otel_ml.store import attempts, step_files
+from otel_ml.store.errors import DamagedData
+from otel_ml.store.folder import is_s3
+from otel_ml.store.limits import MAX_JSON_BYTES
+from otel_ml.store.s3 import Client, Refused, S3Folder, import_botocore
+from otel_ml.store.spool import SEGMENT_BYTES, Parcel, Spool
+
+# After a kill, about this much is missing from S3. Each round costs a request for each file that grew.
+INTERVAL = 3.0
+PART_BYTES = 32 << 20
+_LONGEST_PAUSE = 30.0
+_PAUSE_WHILE_CLOSING = 0.5
+_FAILURES_BEFORE_A_WARNING = 3
+
+
+class S3Destination:
+    segment_bytes = SEGMENT_BYTES
+
+    def __init__(self, url: str, member: attempts.Member, timeout: float) -> None:
+        # On this thread, because a fork in the middle of another thread's import leaves the child stuck.
+        import_botocore()
+        self.location = url
+        self._url, self._member, self._timeout = url, member, timeout
+        self._spool: Spool | None = None
+        self._root = self._open_root(timeout=20.0)
+        self._remote: S3Folder | None = None
+        self._wake = threading.Event()
+        self._deadline: float | None = None  # Set by `close`.
+        self._finished = False
+        self._done = False
+        self._lost = False
+        self._problem: object = "the time ran out"
+        self._thread: threading.Thread | None = threading.Thread(
+            target=self._work, name="otel-ml-s3", daemon=True
+        )
+        try:
+            self._thread.start()
+        except RuntimeError:  # Python is exiting, so `close` comes next and does the uploading.
+            self._thread = None
+
+    def put(self, name: str, data: bytes) -> None:
+        self._open_spool().put(name, data)
+
+    def append(self, name: str, data: bytes) -> None:
+        self._open_spool().append(name, data)
+
+    def add_step(self, files: step_files.StepFiles, may_exist: bool) -> None:
+        self._open_spool().add_step(files, may_exist)
+
+    def flush(self) -> None:
+        self._wake.set()
+
+    def close(self, finished: bool) -> None:
+        self._finished = finished
+        self._deadline = time.monotonic() + self._timeout
+        self._wake.set()
+        if self._spool is None:
+            return
+        if self._thread is None:
+            self._root = self._open_root(timeout=max(0.1, self._timeout / 2))
+            self._work()
+        else:
+            self._thread.join(min(self._timeout, threading.TIMEOUT_MAX))
+        if self._done and not self._lost:
+            self._spool.discard()
+            return
+        path = self._spool.folder.path
+        message = f"not everything reached {self.location} ({self._problem}); the rest stays in {path}"
+        _faults.logger.warning("otel-ml: %s", _faults.printable(message))  # Too important to be rationed.
+        self._spool.close(finished)
+
+    def _open_root(self, timeout: float) -> S3Folder:
+        _, bucket, prefix = is_s3(self._url)
+        return S3Folder(Client(timeout, tries=1), bucket or "", prefix or "")
+
+    def _open_spool(self) -> Spool:
+        if self._spool is None:
+            self._spool = Spool(self._member)
+            self._wake.set()  # Claim at once, so that launches get their attempts in order.
+        return self._spool
+
+    def _work(self) -> None:
+        failures = 0
+        while not self._done and not self._out_of_time():
+            self._wake.clear()
+            closing = self._deadline is not None
+            try:
+                self._round(closing)
+                failures = 0
+            except Exception as error:  # Whatever it is, the spool keeps the data for the next round.
+                failures, self._problem = failures + 1, error
+                if closing and isinstance(error, Refused):
+                    return
+                if not closing and (isinstance(error, Refused) or failures == _FAILURES_BEFORE_A_WARNING):
+                    _faults.warn_once(
+                        self._url, f"cannot upload, so the run is kept on disk for now: {error}"
+                    )
+            if not self._done:
+                self._pause(failures)
+
+    def _pause(self, failures: int) -> None:
+        if self._deadline is not None:
+            time.sleep(_PAUSE_WHILE_CLOSING if failures else 0)
+            return
+        self._wake.wait(min(0.25 * 2 ** min(failures, 10), _LONGEST_PAUSE) if failures else INTERVAL)
+
+    def _out_of_time(self) -> bool:
+        return self._deadline is not None and time.monotonic() > self._deadline
+
+    def _round(self, closing: bool) -> None:
+        if self._spool is not None:
+            remote = self._claim()
+            for name in self._spool.waiting():
+                if self._out_of_time():
+                    return
+                self._send(self._spool, remote, name)
+            if closing and self._finished:
+                attempts.finish(remote, self._member)
+        self._done = closing
+
+    def _claim(self) -> S3Folder:
+        if self._remote is None:
+            claimed = attempts.claim(self._root, self._member)
+            assert isinstance(claimed, S3Folder)
+            self._remote, self.location = claimed, claimed.path
+        return self._remote
+
+    def _send(self, spool: Spool, remote: S3Folder, name: str) -> None:
+        try:
+            parcel, captured = spool.take(name)
+            if parcel.continues:
+                _fetch_earlier_records(spool, remote, parcel)
+                parcel, captured = spool.take(name)
+            if parcel.keep:
+                remote.put(name, captured)
+            else:
+                _upload(spool, remote, parcel)
+            if parcel.index_file:
+                remote.put(parcel.index_file, captured)
+            spool.sent(parcel)
+        except (DamagedData, FileNotFoundError) as error:  # One such file must not hold up all the others.
+            spool.abandon(name)
+            self._lost, self._problem = True, error
+
+
+def _upload(spool: Spool, remote: S3Folder, parcel: Parcel) -> None:
+    starts = range(0, parcel.size, PART_BYTES)
+    parts = (spool.folder.read_range(parcel.name, at, min(PART_BYTES, parcel.size - at)) for at in starts)
+    if len(starts) > 1:
+        remote.put_parts(parcel.name, parts)
+    else:
+        remote.put(parcel.name, b"".join(parts))
+
+
+def _fetch_earlier_records(spool: Spool, remote: S3Folder, parcel: Parcel) -> None:
+    """An object cannot be appended to, so a step that grows after its upload is sent again whole."""
+    assert parcel.index_file is not None
+    try:
+        earlier_index = remote.read(parcel.index_file, MAX_JSON_BYTES)
+    except FileNotFoundError:
+        spool.start_afresh(parcel.name)
+        return
+    download = f"{parcel.name}.earlier.tmp"
+    spool.folder.put(download)
+    for start in range(0, remote.size(parcel.name), PART_BYTES):
+        spool.folder.append(download, remote.read_range(parcel.name, start, PART_BYTES))
+    spool.prepend(parcel.name, download, earlier_index)
