@@ -20,6 +20,9 @@
 /* Taking the GIL back from a busy thread costs milliseconds, so a few microseconds' work keeps it. */
 #define WORTH_RELEASING (1 << 14)
 
+/* Below this many values, clearing and adding up several tables costs more than they save. */
+#define WORTH_TABLES (1 << 14)
+
 static int avx2_available;
 
 /* The thread may have been set to flush subnormals to zero, or to trap on NaN. */
@@ -54,7 +57,7 @@ static void restore_mode(const FloatMode *saved)
 typedef struct {
     Tally tally;
     double doubles[BLOCK];
-    uint32_t counts[2 * FLOAT_SLOTS];
+    uint32_t tables[TABLES][2 * FLOAT_SLOTS + 200]; /* Padded, so that they use different cache sets. */
     uint16_t slots[BLOCK];
 } Workspace;
 
@@ -63,28 +66,28 @@ static size_t at_most(size_t size, size_t limit)
     return size < limit ? size : limit;
 }
 
-/* Fill the waiting slots with ones that belong to no bucket. */
+/* Fill the waiting slots with one that belongs to no bucket. */
 static void discard_slots(Workspace *work, size_t size)
 {
     for (size_t i = 0; i < size; i++)
-        work->slots[i] = (uint16_t)(FLOAT_SLOTS - 1 - i % SPARE_SLOTS);
+        work->slots[i] = END_NORMAL_SLOT;
 }
 
 /* Add up to `size` values, and return how many. A block with NaN, Inf or subnormals is done over. */
-static size_t add_block(Workspace *work, const char *data, size_t size, int type, int use_avx2)
+static size_t add_block(Workspace *work, Scan *scan, const char *data, size_t size, int type, int use_avx2)
 {
     Tally *tally = &work->tally;
-    Scan scan = {tally->count ? tally->center : load_float(data, 0, type), work->counts, work->slots};
+    scan->center = tally->count ? tally->center : load_float(data, 0, type);
 #if X86_64
     if (use_avx2 && size >= AVX2_STEP) {
         size -= size % AVX2_STEP;
-        scan_avx2(data, size, type, &scan);
+        scan_avx2(data, size, type, scan);
     } else
 #endif
-        scan_portable(data, size, type, &scan);
-    if (isfinite(scan.squares) && scan.least >= FLOAT_SMALLEST_NORMAL - 1 && tally->zoom == 1) {
-        add_range(tally, scan.min, scan.max);
-        add_sums(tally, size, scan.center, scan.total, scan.squares);
+        scan_portable(data, size, type, scan);
+    if (isfinite(scan->squares) && scan->least_slot >= FIRST_NORMAL_SLOT && tally->zoom == 1) {
+        add_range(tally, scan->min, scan->max);
+        add_sums(tally, size, scan->center, scan->total, scan->squares);
     } else {
         discard_slots(work, size);
         for (size_t i = 0; i < size; i++)
@@ -94,33 +97,39 @@ static size_t add_block(Workspace *work, const char *data, size_t size, int type
     return size;
 }
 
-static void drain_counts(Workspace *work)
+static void drain_table(Tally *tally, const uint32_t *table)
 {
     for (int sign = 0; sign < 2; sign++) {
-        const uint32_t *counts = work->counts + sign * FLOAT_SLOTS;
-        for (int group = 0; group < FLOAT_SLOTS - SPARE_SLOTS; group += 8) {
+        const uint32_t *counts = table + sign * FLOAT_SLOTS;
+        for (int group = FIRST_NORMAL_SLOT; group < END_NORMAL_SLOT; group += 8) {
             uint64_t words[4];
             memcpy(words, counts + group, sizeof words);
             if (!(words[0] | words[1] | words[2] | words[3]))
                 continue;
             int first = group + 8 * (DOUBLE_BIAS - FLOAT_BIAS);
-            cover_slots(&work->tally, first, first + 8);
+            cover_slots(tally, first, first + 8);
             for (int i = 0; i < 8; i++)
-                work->tally.counts[sign][first + i] += counts[group + i];
+                tally->counts[sign][first + i] += counts[group + i];
         }
     }
 }
 
 static void add_floats(Workspace *work, const char *data, size_t size, int type, int use_avx2)
 {
-    size_t waiting = at_most(size, BLOCK);
-    memset(work->counts, 0, sizeof work->counts);
+    size_t tables = size < WORTH_TABLES ? 1 : TABLES, waiting = at_most(size, BLOCK);
+    Scan scan = {.slots = work->slots};
+    for (size_t i = 0; i < TABLES; i++)
+        scan.tables[i] = work->tables[i % tables];
+    memset(work->tables, 0, tables * sizeof work->tables[0]);
     discard_slots(work, waiting);
-    for (size_t done = 0; done < size;)
-        done += add_block(work, data + done * width_of(type), at_most(size - done, BLOCK), type, use_avx2);
+    for (size_t done = 0; done < size;) {
+        const char *block = data + done * width_of(type);
+        done += add_block(work, &scan, block, at_most(size - done, BLOCK), type, use_avx2);
+    }
     for (size_t i = 0; i < waiting; i++)
-        work->counts[work->slots[i]]++;
-    drain_counts(work);
+        scan.tables[i % TABLES][work->slots[i]]++;
+    for (size_t i = 0; i < tables; i++)
+        drain_table(&work->tally, work->tables[i]);
 }
 
 static void add_span(Workspace *work, const char *data, size_t size, int type, int use_avx2)

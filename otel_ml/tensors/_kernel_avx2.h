@@ -15,6 +15,7 @@
 #endif
 
 #define AVX2_STEP 16
+#define PREFETCH_BYTES 2048
 
 static int detect_avx2(void)
 {
@@ -37,7 +38,7 @@ static int detect_avx2(void)
 typedef struct {
     __m256d total[2], squares[2];
     __m256 min, max;
-    __m256i least;
+    __m256i least_slot;
 } Lanes;
 
 AVX2 SPECIALIZED __m256 load_eight(const char *data, size_t i, int type)
@@ -48,6 +49,17 @@ AVX2 SPECIALIZED __m256 load_eight(const char *data, size_t i, int type)
     if (type == FLOAT16)
         return _mm256_cvtph_ps(halves);
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+}
+
+/* Loading half of the eight again is cheaper than extracting it. */
+AVX2 SPECIALIZED __m128 load_four(const char *data, size_t i, int type)
+{
+    if (type == FLOAT32)
+        return _mm_loadu_ps((const float *)(data + 4 * i));
+    __m128i halves = _mm_loadl_epi64((const __m128i *)(data + 2 * i));
+    if (type == FLOAT16)
+        return _mm_cvtph_ps(halves);
+    return _mm_castsi128_ps(_mm_unpacklo_epi16(_mm_setzero_si128(), halves));
 }
 
 AVX2 SPECIALIZED void add_four(Lanes *lanes, int half, __m128 values, __m256d center)
@@ -61,75 +73,66 @@ AVX2 SPECIALIZED void add_four(Lanes *lanes, int half, __m128 values, __m256d ce
 AVX2 SPECIALIZED __m256i scan_eight(Lanes *lanes, const char *data, size_t i, int type, __m256d center)
 {
     __m256 values = load_eight(data, i, type);
-    add_four(lanes, 0, _mm256_castps256_ps128(values), center);
-    add_four(lanes, 1, _mm256_extractf128_ps(values, 1), center);
+    add_four(lanes, 0, load_four(data, i, type), center);
+    add_four(lanes, 1, load_four(data, i + 4, type), center);
     lanes->min = _mm256_min_ps(lanes->min, values);
     lanes->max = _mm256_max_ps(lanes->max, values);
     __m256i below = _mm256_sub_epi32(_mm256_castps_si256(values), _mm256_set1_epi32(1));
-    __m256i magnitudes = _mm256_and_si256(below, _mm256_set1_epi32(FLOAT_MAGNITUDE));
-    if (type != FLOAT16) /* Its smallest values are normal as float32. */
-        lanes->least = _mm256_min_epi32(lanes->least, magnitudes);
     __m256i table = _mm256_loadu_si256((const __m256i *)FLOAT_CARRIES);
     __m256i carries = _mm256_permutevar8x32_epi32(table, _mm256_srli_epi32(below, 20));
     return _mm256_srli_epi32(_mm256_add_epi32(below, carries), 20);
 }
 
-AVX2 SPECIALIZED __m256i spread_zeros(__m256i slots)
+SPECIALIZED void count_four(uint32_t *const *tables, const uint16_t *slots)
 {
-    __m256i last = _mm256_set1_epi16(FLOAT_SLOTS - 1);
-    __m256i is_zero = _mm256_cmpeq_epi16(_mm256_and_si256(slots, last), last);
-    __m256i spread = _mm256_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7);
-    return _mm256_sub_epi16(slots, _mm256_and_si256(is_zero, spread));
-}
-
-SPECIALIZED void count_four(uint32_t *counts, const uint16_t *slots)
-{
-    counts[slots[0]]++;
-    counts[slots[1]]++;
-    counts[slots[2]]++;
-    counts[slots[3]]++;
+    tables[0][slots[0]]++;
+    tables[1][slots[1]]++;
+    tables[2][slots[2]]++;
+    tables[3][slots[3]]++;
 }
 
 AVX2 SPECIALIZED void fold_lanes(const Lanes *lanes, Scan *scan)
 {
     double total[4], squares[4];
     float min[8], max[8];
-    uint32_t least[8];
+    uint16_t least[16];
     _mm256_storeu_pd(total, _mm256_add_pd(lanes->total[0], lanes->total[1]));
     _mm256_storeu_pd(squares, _mm256_add_pd(lanes->squares[0], lanes->squares[1]));
     _mm256_storeu_ps(min, lanes->min);
     _mm256_storeu_ps(max, lanes->max);
-    _mm256_storeu_si256((__m256i *)least, lanes->least);
+    _mm256_storeu_si256((__m256i *)least, lanes->least_slot);
     for (int i = 1; i < 8; i++) {
         min[0] = min[0] < min[i] ? min[0] : min[i];
         max[0] = max[0] > max[i] ? max[0] : max[i];
-        least[0] = least[0] < least[i] ? least[0] : least[i];
     }
     scan->total = (total[0] + total[1]) + (total[2] + total[3]);
     scan->squares = (squares[0] + squares[1]) + (squares[2] + squares[3]);
     scan->min = min[0];
     scan->max = max[0];
-    scan->least = least[0];
+    scan->least_slot = least_slot(least, 16);
 }
 
 AVX2 SPECIALIZED void scan_avx2_as(const char *data, size_t size, int type, Scan *scan)
 {
-    uint32_t *counts = scan->counts;
+    uint32_t *const tables[TABLES] = {scan->tables[0], scan->tables[1], scan->tables[2], scan->tables[3]};
     uint16_t *slots = scan->slots;
     __m256d center = _mm256_set1_pd(scan->center);
     Lanes lanes;
     lanes.total[0] = lanes.total[1] = lanes.squares[0] = lanes.squares[1] = _mm256_setzero_pd();
     lanes.min = _mm256_set1_ps(INFINITY);
     lanes.max = _mm256_set1_ps(-INFINITY);
-    lanes.least = _mm256_set1_epi32(FLOAT_MAGNITUDE);
+    __m256i without_sign = lanes.least_slot = _mm256_set1_epi16(FLOAT_SLOTS - 1);
     for (size_t i = 0; i < size; i += AVX2_STEP) {
-        count_four(counts, slots + i);
-        count_four(counts, slots + i + 4);
+        _mm_prefetch((const char *)((uintptr_t)data + i * width_of(type) + PREFETCH_BYTES), _MM_HINT_T0);
+        count_four(tables, slots + i);
+        count_four(tables, slots + i + 4);
+        count_four(tables, slots + i + 8);
+        count_four(tables, slots + i + 12);
         __m256i first = scan_eight(&lanes, data, i, type, center);
-        count_four(counts, slots + i + 8);
-        count_four(counts, slots + i + 12);
-        __m256i second = scan_eight(&lanes, data, i + 8, type, center);
-        _mm256_storeu_si256((__m256i *)(slots + i), spread_zeros(_mm256_packus_epi32(first, second)));
+        __m256i found = _mm256_packus_epi32(first, scan_eight(&lanes, data, i + 8, type, center));
+        _mm256_storeu_si256((__m256i *)(slots + i), found);
+        if (type != FLOAT16) /* Its smallest values are normal as float32. */
+            lanes.least_slot = _mm256_min_epi16(lanes.least_slot, _mm256_and_si256(found, without_sign));
     }
     fold_lanes(&lanes, scan);
 }

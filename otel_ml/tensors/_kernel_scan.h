@@ -16,22 +16,26 @@ enum { FLOAT16 = 'e', BFLOAT16 = 'H', FLOAT32 = 'f', FLOAT64 = 'd' };
 
 #define FLOAT_SLOTS (1 << 11)
 #define FLOAT_BIAS 127
-#define FLOAT_MAGNITUDE 0x7FFFFFFF
-#define FLOAT_SMALLEST_NORMAL (1 << 23)
 
-/* Subtracting one wraps a zero round into the last slot of a sign. No finite value has one of the last
- * eight, so zeros are spread over those: counting them in one place would make each wait for the last. */
-#define SPARE_SLOTS 8
+/* Of each sign, the first eight slots are those of subnormals. The last eight are those of NaN, and of the
+ * zeros, which subtracting one wraps round. */
+#define FIRST_NORMAL_SLOT 8
+#define END_NORMAL_SLOT (FLOAT_SLOTS - 8)
+
+/* Neighbours are counted in different tables, or values of one bucket would each wait for the last. */
+#define TABLES 4
 
 static const uint32_t FLOAT_CARRIES[8] = {0x46A3F, 0x7C810, 0xA012A, 0xAFB0D, 0xA98D6, 0x8BB04, 0x53F3A, 0};
 
 typedef struct {
-    double center;    /* Given. */
-    uint32_t *counts; /* Given: by slot, the positive ones first. */
-    uint16_t *slots;  /* Holds the last block's slots, each of which is counted and then replaced. */
+    double center;
+    uint32_t *tables[TABLES]; /* Counts by slot, the positive ones first. */
+    uint16_t *slots;          /* The last block's slots, each of which is counted and then replaced. */
+
+    /* What the scan found. */
     double total, squares;
     float min, max;
-    uint32_t least; /* One less than the bits of the smallest magnitude other than zero. */
+    int least_slot; /* Of either sign. */
 } Scan;
 
 static inline size_t width_of(int type)
@@ -100,48 +104,48 @@ static inline int32_t ordered(uint32_t bits)
 
 static void scan_range(const float *values, size_t size, Scan *scan)
 {
-    int32_t min = INT32_MAX, max = INT32_MIN, least = FLOAT_MAGNITUDE;
+    int32_t min = INT32_MAX, max = INT32_MIN;
     for (size_t i = 0; i < size; i++) {
-        uint32_t bits = as_bits(values[i]);
-        int32_t key = ordered(bits), magnitude = (int32_t)((bits - 1) & FLOAT_MAGNITUDE);
+        int32_t key = ordered(as_bits(values[i]));
         min = key < min ? key : min;
         max = key > max ? key : max;
-        least = magnitude < least ? magnitude : least;
     }
     scan->min = as_float((uint32_t)ordered((uint32_t)min));
     scan->max = as_float((uint32_t)ordered((uint32_t)max));
-    scan->least = (uint32_t)least;
 }
 
-static void scan_sums(const float *values, size_t size, Scan *scan)
+static void scan_sums_and_slots(const float *values, size_t size, Scan *scan)
 {
-    uint32_t *counts = scan->counts;
+    uint16_t *slots = scan->slots;
     double center = scan->center, total = 0, squares = 0;
     for (size_t i = 0; i < size; i++) {
         double distance = values[i] - center;
         total += distance;
         squares += distance * distance;
-        counts[scan->slots[i]]++; /* It fits in the wait for the sums. */
+        uint32_t below = as_bits(values[i]) - 1;
+        scan->tables[i % TABLES][slots[i]]++;
+        slots[i] = (uint16_t)((below + FLOAT_CARRIES[(below >> 20) & 7]) >> 20);
     }
     scan->total = total;
     scan->squares = squares;
 }
 
-static void scan_slots(const float *values, uint32_t size, uint16_t *slots)
+static int least_slot(const uint16_t *slots, size_t size)
 {
-    for (uint32_t i = 0; i < size; i++) {
-        uint32_t below = as_bits(values[i]) - 1;
-        uint32_t spread = (below & FLOAT_MAGNITUDE) == FLOAT_MAGNITUDE ? i % SPARE_SLOTS : 0;
-        slots[i] = (uint16_t)(((below + FLOAT_CARRIES[(below >> 20) & 7]) >> 20) - spread);
+    int16_t least = FLOAT_SLOTS;
+    for (size_t i = 0; i < size; i++) {
+        int16_t slot = (int16_t)(slots[i] % FLOAT_SLOTS);
+        least = slot < least ? slot : least;
     }
+    return least;
 }
 
-/* Several plain loops over a block in the cache, which compilers vectorise, beat one that does it all. */
+/* What compilers can vectorise has a loop of its own. The block stays in the cache between them. */
 static void scan_portable(const char *data, size_t size, int type, Scan *scan)
 {
     float values[BLOCK];
     load_floats(data, size, type, values);
     scan_range(values, size, scan);
-    scan_sums(values, size, scan);
-    scan_slots(values, (uint32_t)size, scan->slots);
+    scan_sums_and_slots(values, size, scan);
+    scan->least_slot = least_slot(scan->slots, size);
 }

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
+from numpy.typing import NDArray
 
 from otel_ml.tensors import _numpy_values
 from otel_ml.tensors._values import Values
@@ -41,7 +42,7 @@ def values_of(array: Any) -> Iterator[Values]:
             yield _numpy_values.from_dense(as_numpy(array), type_name(array))
 
 
-def as_numpy(array: Any) -> np.ndarray[Any, Any]:
+def as_numpy(array: Any) -> NDArray[Any]:
     """A dense array as NumPy sees it, without a copy where there can be none."""
     if isinstance(array, np.ndarray):
         return array
@@ -57,7 +58,7 @@ def type_name(array: object) -> str:
     return type(array).__name__
 
 
-def _convert(array: Any) -> np.ndarray[Any, Any]:
+def _convert(array: Any) -> NDArray[Any]:
     if isinstance(array, list | tuple):
         return _stack(array)
     if is_tensor(array):
@@ -72,7 +73,7 @@ def _convert(array: Any) -> np.ndarray[Any, Any]:
     return _from_dlpack(array)
 
 
-def _stack(items: list[Any] | tuple[Any, ...]) -> np.ndarray[Any, Any]:
+def _stack(items: list[Any] | tuple[Any, ...]) -> NDArray[Any]:
     """NumPy alone fails on tensors that require gradients, and before 1.24 only warns of ragged lists."""
     if all(issubclass(kind, int | float | complex | np.generic) for kind in set(map(type, items))):
         return np.array(items)
@@ -82,7 +83,7 @@ def _stack(items: list[Any] | tuple[Any, ...]) -> np.ndarray[Any, Any]:
     return np.ma.stack(rows) if any(map(_numpy_values.is_masked, rows)) else np.stack(rows)
 
 
-def _from_dlpack(array: Any) -> np.ndarray[Any, Any]:
+def _from_dlpack(array: Any) -> NDArray[Any]:
     try:
         return np.from_dlpack(array)
     except (BufferError, RuntimeError, TypeError):

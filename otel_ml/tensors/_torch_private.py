@@ -60,8 +60,8 @@ def without_transforms(tensor: torch.Tensor) -> torch.Tensor:
     functorch = getattr(torch._C, "_functorch", None)
     is_wrapped = getattr(functorch, "is_functorch_wrapped_tensor", None)
     while functorch and is_wrapped and is_wrapped(tensor):
-        if torch._is_functional_tensor(tensor):
-            torch._sync(tensor)  # Applies writes made through its views.
+        if (sync := getattr(torch, "_sync", None)) and functorch.is_functionaltensor(tensor):
+            sync(tensor)  # Applies writes made through its views.
         tensor = functorch.get_unwrapped(tensor)
     return tensor
 

@@ -93,7 +93,7 @@ def test_integers_too_fine_for_float32_keep_their_bucket(run):
     check(run(values), values)
 
 
-@pytest.mark.parametrize("size", [1, 15, 16, 17, 2047, 2048, 2049, 2048 + 31, 3 * 2048 + 5])
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 2047, 2048, 2049, 2048 + 31, 3 * 2048 + 5, 2**14 + 3])
 def test_sizes_around_a_block(run, rng, size):
     values = rng.standard_normal(size, np.float32).clip(-0.5) * (rng.random(size) < 0.7)
     check(run(values), values)

@@ -206,7 +206,7 @@ def test_a_sparse_gradient_is_neither_changed_nor_made_dense(path):
 @pytest.mark.parametrize("placement", ["Shard", "Replicate"])
 def test_a_dtensor_is_its_local_shard(path, placement):
     """The other rank does not exist, so nothing can have been gathered."""
-    dtensor = pytest.importorskip("torch.distributed.tensor")
+    dtensor = pytest.importorskip("torch.distributed._tensor")
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
