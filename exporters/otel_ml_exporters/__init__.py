@@ -1,1 +1,5 @@
-"""Exporters that write spans and metrics to a run folder."""
+"""OpenTelemetry exporters that write an otel-ml run folder, which is also one of smdebug's."""
+
+from otel_ml_exporters._exporters import CollectionMetricExporter, CollectionSpanExporter
+
+__all__ = ["CollectionMetricExporter", "CollectionSpanExporter"]

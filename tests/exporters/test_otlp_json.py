@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from otel_ml_exporters.otlp_json import common, encode_metrics, encode_spans
+from otel_ml_exporters._otlp_json import common, encode_metrics, encode_spans
 from tests.exporters.points import exponential, gauge, metrics_data
 
 RESOURCE = Resource({"service.name": "é\n", "n": 1}, "https://example.test/resource")
@@ -100,7 +100,7 @@ def test_every_kind_of_metric_equals_the_official_encoders():
     with trace.use_span(trace.NonRecordingSpan(REMOTE)):  # A sampled span, so that there are exemplars.
         meter.create_counter("counter", "s", "a \\ description").add(2**60, {"kept": 1, "filtered": "x"})
         meter.create_up_down_counter("up.down").add(-0.5)
-        meter.create_gauge("gauge").set(0, {"list": ["a", "b"]})
+        meter.create_gauge("gauge").set(0, {"list": ("a", "b")})
         for name in ("explicit", "exponential"):
             histogram = meter.create_histogram(name)
             for value in (0, 0.25, 7, 1e9):

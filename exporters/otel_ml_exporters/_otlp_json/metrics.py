@@ -21,7 +21,7 @@ from opentelemetry.sdk.metrics.export import (
     Sum,
 )
 
-from otel_ml_exporters.otlp_json.common import (
+from otel_ml_exporters._otlp_json.common import (
     INT64,
     attribute_list,
     double,

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.trace import Link, SpanContext, SpanKind, StatusCode
 
-from otel_ml_exporters.otlp_json.common import attribute_list, quote, resource_head, scope_head
+from otel_ml_exporters._otlp_json.common import attribute_list, quote, resource_head, scope_head
 
 _KINDS = {
     SpanKind.INTERNAL: 1,
