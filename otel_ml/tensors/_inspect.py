@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from otel_ml.tensors._numpy_values import from_objects, is_masked
 from otel_ml.tensors._sources import as_numpy, is_scipy_sparse, is_tensor, type_name
+from otel_ml.tensors._uncompiled import uncompiled
 from otel_ml.tensors._values import check_dense_size
 
 
+@uncompiled
 def has_data(array: object) -> bool:
     """False for a tensor that is only a shape: meta, fake, lazy, or with its memory released."""
     if not is_tensor(array):
@@ -30,8 +32,9 @@ def is_shard(array: object) -> bool:
     return _torch_layouts.is_shard(array)
 
 
+@uncompiled
 def shape_of(array: object) -> tuple[int, ...]:
-    """The shape of what this process holds. A nested tensor's is that of its padded form."""
+    """The shape of what this process holds. A nested tensor's is that of its rows, packed or padded."""
     if is_tensor(array):
         from otel_ml.tensors import _torch_layouts
 
@@ -42,6 +45,7 @@ def shape_of(array: object) -> tuple[int, ...]:
         return as_numpy(array).shape
 
 
+@uncompiled
 def to_numpy(array: Any) -> NDArray[Any]:
     """A C-contiguous host copy, in one of NumPy's own types. Masked values become NaN.
 

@@ -10,12 +10,14 @@ import numpy as np
 
 from otel_ml.tensors._host import summarize_values
 from otel_ml.tensors._sources import values_of
+from otel_ml.tensors._uncompiled import uncompiled
 from otel_ml.tensors._values import Values
 from otel_ml.tensors.summary import Summary
 
 NAMES = ("min", "max", "mean", "std", "variance", "sum", "prod", "l1", "l2")
 
 
+@uncompiled
 def reduce(array: object, names: Iterable[str]) -> dict[str, float]:
     """Compute reductions by name. The prefix `abs_` applies one to the absolute values."""
     names = list(names)

@@ -65,12 +65,15 @@ def _convert(array: Any) -> NDArray[Any]:
         from otel_ml.tensors import _torch_values
 
         return _torch_values.to_numpy(array)
-    if not hasattr(array, "__dlpack__"):
-        return np.asanyarray(array)
-    if hasattr(array, "__array__"):
-        with contextlib.suppress(TypeError):  # Arrays on a device refuse to be copied this way.
-            return np.asanyarray(array)
-    return _from_dlpack(array)
+    if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
+        return _from_dlpack(array)
+    try:
+        converted: NDArray[Any] = np.asanyarray(array)
+    except TypeError:  # Arrays on a device refuse to be copied this way.
+        if not hasattr(array, "__dlpack__"):
+            raise
+        return _from_dlpack(array)
+    return converted
 
 
 def _stack(items: list[Any] | tuple[Any, ...]) -> NDArray[Any]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from otel_ml.tensors import _host
 from otel_ml.tensors._sources import is_tensor, values_of
+from otel_ml.tensors._uncompiled import uncompiled
 from otel_ml.tensors.summary import Summary
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Pending:
         """Whether `result` would return without waiting. This itself never waits."""
         return all(batch.ready() for batch in self._batches)
 
+    @uncompiled
     def result(self) -> list[Summary]:
         """The summaries, in the order of their arrays."""
         for batch in self._batches:
@@ -35,6 +37,7 @@ class Pending:
         return [self._summaries[place] for place in range(len(self._summaries))]
 
 
+@uncompiled
 def summarize(array: object) -> Summary:
     """The statistics and exact exponential histogram, at scale 3, of any array of numbers.
 
@@ -43,6 +46,7 @@ def summarize(array: object) -> Summary:
     return summarize_later([array]).result()[0] if _is_on_device(array) else _summarize_on_host(array)
 
 
+@uncompiled
 def summarize_later(arrays: Sequence[object]) -> Pending:
     """Summarise arrays as they are now, without waiting for any device. They may be changed at once."""
     summaries: dict[int, Summary] = {}
@@ -73,6 +77,6 @@ def _summarize_on_host(array: object) -> Summary:
 @functools.cache
 def _span_finder() -> Callable[[torch.Tensor], _host.Span | None]:
     """An import statement takes a microsecond even when the module is loaded, too long for each tensor."""
-    from otel_ml.tensors._torch_values import span_of
+    from otel_ml.tensors._torch_spans import span_of
 
     return span_of

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from otel_ml.tensors import _torch_private as private
+from otel_ml.tensors._torch_spans import PLAIN_TYPES, span_of
 from otel_ml.tensors._values import memory_order, pieces, unbroadcast
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DEVICES_WITH_MEMORY = ("cpu", "cuda", "mps", "xpu")  # A lazy device, such as XLA, shows no storage.
+_WITHOUT_ADDITION = ("torch.float8", "torch.uint16", "torch.uint32", "torch.uint64")
 
 
 class Stored(NamedTuple):
@@ -33,6 +34,8 @@ class Stored(NamedTuple):
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that holds this process's values, or None if there are none."""
+    if span_of(tensor):
+        return tensor
     with private.untraced():
         local = _local(tensor)
         if not has_data(local):
@@ -41,6 +44,8 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def has_data(tensor: torch.Tensor) -> bool:
+    if span_of(tensor):
+        return True
     with private.untraced():
         tensor = _local(tensor)
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or private.is_fake(tensor):
@@ -49,14 +54,20 @@ def has_data(tensor: torch.Tensor) -> bool:
 
 
 def is_shard(tensor: Any) -> bool:
-    return private.is_dtensor(tensor) and not all(placement.is_replicate() for placement in tensor.placements)
+    if type(tensor) in PLAIN_TYPES or not private.is_dtensor(tensor):
+        return False
+    return not all(placement.is_replicate() for placement in tensor.placements)
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    if span_of(tensor) and not private.is_tracing():
+        return tuple(tensor.shape)
     if torch.nn.parameter.is_lazy(tensor):
         return (0,)
     with private.untraced():
         tensor = _local(tensor)
+        if _is_packed_jagged(tensor):
+            tensor = tensor.values()
         if tensor.is_nested:
             shapes = [row.shape for row in tensor.unbind()]
             return (len(shapes), *map(max, zip(*shapes, strict=True)))
@@ -68,7 +79,7 @@ def take_apart(tensor: torch.Tensor) -> Stored:
     check_dtype(tensor)
     if tensor.is_nested:
         with private.untraced():  # The jagged layout is a subclass, which needs its own dispatch.
-            rows = [tensor.values()] if tensor.is_contiguous() else tensor.unbind()
+            rows = [tensor.values()] if _is_packed_jagged(tensor) else tensor.unbind()
             return Stored([row.detach() for row in rows])
     with private.unobserved():
         tensor = tensor.detach()
@@ -77,7 +88,7 @@ def take_apart(tensor: torch.Tensor) -> Stored:
         if tensor.is_mkldnn:
             return Stored([tensor.to_dense()])
         if tensor.is_quantized:
-            return Stored([tensor.dequantize() if _is_packed(tensor) else tensor])
+            return Stored([tensor.dequantize() if _is_sub_byte(tensor) else tensor])
         if tensor.layout != torch.strided:
             values = _coo_values(tensor) if tensor.is_sparse else tensor.values()
             return Stored([values], zeros=tensor.numel() - values.numel())
@@ -89,8 +100,8 @@ def take_apart(tensor: torch.Tensor) -> Stored:
 def check_dtype(tensor: torch.Tensor) -> None:
     """Refuse the types that torch stores but cannot compute with: raw bits, and packed pairs of floats."""
     name = str(tensor.dtype).removeprefix("torch.")
-    is_sub_byte = name.removeprefix("u") in {f"int{bits}" for bits in range(1, 8)}
-    if is_sub_byte or name.startswith(("bits", "float4")):
+    is_narrow = name.removeprefix("u") in {f"int{bits}" for bits in range(1, 8)}
+    if is_narrow or name.startswith(("bits", "float4")):
         raise TypeError(f"expected an array of numbers, not {type(tensor).__name__} of {tensor.dtype}")
 
 
@@ -125,16 +136,21 @@ def _is_freed(tensor: torch.Tensor) -> bool:
     """Whether its shape reaches past its memory, as when FSDP has released a parameter between uses."""
     if tensor.layout != torch.strided or tensor.device.type not in _DEVICES_WITH_MEMORY:
         return False
-    if tensor.is_nested or _is_wrapper(tensor) or _is_packed(tensor) or private.is_symbolic_zero(tensor):
+    if tensor.is_nested or _is_wrapper(tensor) or _is_sub_byte(tensor) or private.is_symbolic_zero(tensor):
         return False
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
     return tensor.numel() > 0 and bool(needed > tensor.untyped_storage().nbytes())
 
 
-def _is_packed(tensor: torch.Tensor) -> bool:
+def _is_sub_byte(tensor: torch.Tensor) -> bool:
     """Whether several quantised values share a byte, so that it cannot be sliced."""
     return tensor.is_quantized and "x" in str(tensor.dtype)
+
+
+def _is_packed_jagged(tensor: Any) -> bool:
+    """Whether its rows fill its values. Cutting them apart would read their offsets from the device."""
+    return bool(tensor.layout == torch.jagged and tensor.lengths() is None)
 
 
 def _coo_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -142,6 +158,8 @@ def _coo_values(tensor: torch.Tensor) -> torch.Tensor:
     indices, values = private.coo_parts(tensor)
     if tensor.is_coalesced() or len(values) < 2:
         return values
+    if str(values.dtype).startswith(_WITHOUT_ADDITION):
+        values = values.to(torch.float32 if values.is_floating_point() else torch.float64)
     sparse_shape = tensor.shape[: len(indices)]
     keys = indices.new_zeros(len(values))
     for size, index in zip(sparse_shape, indices, strict=True):

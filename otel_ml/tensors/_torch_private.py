@@ -28,11 +28,15 @@ def untraced() -> Iterator[None]:
     """Keep operations out of autograd's graph and of `torch.jit.trace`'s."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        get_state, set_state = (getattr(torch._C, f"_{verb}_tracing_state", None) for verb in ("get", "set"))
-        if get_state and set_state and (state := get_state()):
-            stack.callback(set_state, state)
+        if is_tracing() and (set_state := getattr(torch._C, "_set_tracing_state", None)):
+            stack.callback(set_state, torch._C._get_tracing_state())
             set_state(None)
         yield
+
+
+def is_tracing() -> bool:
+    get_state = getattr(torch._C, "_get_tracing_state", None)
+    return get_state is not None and get_state() is not None
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

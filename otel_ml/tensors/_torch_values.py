@@ -14,34 +14,10 @@ from numpy.typing import NDArray
 
 from otel_ml.tensors import _torch_layouts as layouts
 from otel_ml.tensors import _torch_private as private
-from otel_ml.tensors._host import Span
-from otel_ml.tensors._values import CHUNK_SIZE, Chunk, Values, check_dense_size, widen
+from otel_ml.tensors._torch_spans import KINDS, span_of
+from otel_ml.tensors._values import CHUNK_SIZE, Chunk, Values, check_dense_size, pieces, widen
 
-# The types that the kernels read in place, with the NumPy character of their `Chunk`.
-_KINDS = {torch.float32: "f", torch.bfloat16: "H", torch.float16: "e", torch.float64: "d"}
-_COPY_SIZE = 1 << 18  # Values converted by torch at a time: its calls cost more than NumPy's.
-
-
-def span_of(tensor: torch.Tensor) -> Span | None:
-    """Where an ordinary, contiguous CPU tensor lies. It runs for every tensor of a model, so it is terse."""
-    if type(tensor) not in layouts.PLAIN_TYPES or not tensor.is_cpu or tensor.is_nested:
-        return None
-    dtype = tensor.dtype
-    if dtype not in _KINDS or tensor.layout is not torch.strided:
-        return None
-    try:
-        storage = tensor.untyped_storage()
-        start, address, size = storage.data_ptr(), tensor.data_ptr(), tensor.nbytes
-    except RuntimeError:  # The wrappers of `vmap` and `grad` have no storage.
-        return None
-    if (
-        not start
-        or address + size > start + storage.nbytes()
-        or tensor.is_neg()
-        or not tensor.is_contiguous()
-    ):
-        return None
-    return address, size // dtype.itemsize, _KINDS[dtype]
+_COPY_SIZE = 1 << 17  # Values converted by torch at a time: its calls cost more than NumPy's.
 
 
 @contextlib.contextmanager
@@ -91,21 +67,20 @@ def host_view(tensor: torch.Tensor, dtype: str) -> NDArray[Any]:
 
 
 def _chunks(stored: layouts.Stored) -> Iterator[Chunk]:
-    in_place = all(span_of(block) for block in stored.blocks)
-    is_complex = any(block.is_complex() for block in stored.blocks)
-    for piece in stored.pieces(sys.maxsize if in_place else CHUNK_SIZE if is_complex else _COPY_SIZE):
+    in_place = all(span_of(block) and block.is_contiguous() for block in stored.blocks)
+    for piece in stored.pieces(sys.maxsize if in_place else _COPY_SIZE):
         piece = piece.cpu()
-        if is_complex:
-            parts = widen(_real_chunk(torch.view_as_real(piece)))
-            yield np.hypot(parts[0::2], parts[1::2])
+        if piece.is_complex():
+            for parts in pieces(_real_chunk(torch.view_as_real(piece)), CHUNK_SIZE):
+                yield np.hypot(widen(parts[0::2]), widen(parts[1::2]))
         else:
             yield _real_chunk(piece)
 
 
 def _real_chunk(piece: torch.Tensor) -> Chunk:
-    if piece.dtype not in _KINDS:
+    if piece.dtype not in KINDS:
         piece = piece.to(exact_float(piece.dtype))
-    return host_view(piece, _KINDS[piece.dtype])
+    return host_view(piece, KINDS[piece.dtype])
 
 
 def _numpy_compatible(dtype: torch.dtype) -> torch.dtype:

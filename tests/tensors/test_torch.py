@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from otel_ml.tensors import has_data, is_shard, shape_of, summarize, summarize_later, to_numpy
+from otel_ml.tensors import has_data, is_shard, reduce, shape_of, summarize, summarize_later, to_numpy
 from tests.tensors.reference import check, strictly
 
 
@@ -90,6 +90,7 @@ KINDS = {
     "empty": lambda: torch.zeros(3, 0),
     "offset": lambda: sample()[2:],
     "transposed": lambda: sample().t(),
+    "overlapping": lambda: sample().as_strided((3, 3), (1, 1)),
     "column": lambda: sample()[:, 1],
     "one of a column": lambda: sample()[:1, 1],
     "expanded": lambda: sample(3, 1).expand(2, 3, 5),
@@ -146,9 +147,22 @@ def test_nested(path, layout, transposed):
     tensor = tensor.transpose(2, 3) if transposed else tensor
     with strictly():
         check(summarize(tensor), torch.cat(rows))
-    assert shape_of(tensor) == ((2, 5, 4, 3) if transposed else (2, 5, 3, 4))
+    rows_shape = (7,) if layout == torch.jagged else (2, 5)
+    assert shape_of(tensor) == rows_shape + ((4, 3) if transposed else (3, 4))
     with pytest.raises(TypeError, match="ragged"):
         to_numpy(tensor)
+
+
+def test_the_holes_of_a_jagged_tensor_are_left_out():
+    padded = sample(2, 5, 3)
+    tensor = torch.nested.narrow(padded, 1, torch.tensor([0, 1]), torch.tensor([2, 3]), layout=torch.jagged)
+    check(summarize(tensor), torch.cat([padded[0, :2], padded[1, 1:4]]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16])
+def test_duplicates_that_torch_cannot_add(path, dtype):
+    tensor = build(lambda: torch.sparse_coo_tensor([[0, 0, 1]], torch.ones(3).to(dtype), (3,)))
+    check(summarize(tensor), [2, 1, 0])
 
 
 def test_wrapper_subclasses(path):
@@ -252,6 +266,25 @@ def test_the_tracer_records_none_of_it(path):
     traced = build(lambda: torch.jit.trace(function, sample(), check_trace=False))
     check(seen[0], sample())
     assert {node.kind() for node in traced.graph.nodes()} == {"prim::Constant", "aten::add"}
+
+
+def test_inside_a_compiled_function_nothing_of_ours_is_compiled():
+    targets = set()
+
+    def backend(module, inputs):
+        targets.update(node.target for node in module.graph.nodes if node.op.startswith("call"))
+        return module
+
+    @torch.compile(backend=backend)
+    def function(tensor):
+        tensor = tensor.neg()
+        return summarize(tensor), reduce(tensor, ["abs_max"]), to_numpy(tensor), has_data(tensor)
+
+    values = torch.arange(6)
+    summary, reductions, copy, filled = function(values)
+    check(summary, -values)
+    assert (reductions, copy.tolist(), filled) == ({"abs_max": 5}, (-values).tolist(), True)
+    assert targets == {"neg"}
 
 
 @contextlib.contextmanager
