@@ -2,6 +2,7 @@ import base64
 import json
 import math
 import weakref
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -47,6 +48,9 @@ def assert_same_spans(spans):
     official = trace_encoder.encode_spans(spans)
     ours = as_protobuf(encode_spans(spans), type(official))
     # The official encoder leaves out a span's trace flags and a link's trace state. The protocol has both.
+    if version("opentelemetry-exporter-otlp-proto-common").startswith("1.27."):  # It omits this as well.
+        for scope in (scope for resource in ours.resource_spans for scope in resource.scope_spans):
+            scope.schema_url = ""
     for request in (official, ours):
         for span in (s for r in request.resource_spans for scope in r.scope_spans for s in scope.spans):
             span.flags &= ~0xFF

@@ -1,0 +1,48 @@
+"""`otel-ml export`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import re
+from typing import Any
+
+from otel_ml._faults import printable
+from otel_ml.cli import terminal
+
+# Each format's default target, and what to do with it.
+_FORMATS = {
+    "tensorboard": ("{run}-tensorboard", "Give it to tensorboard --logdir."),
+    "perfetto": ("{run}-trace.json", "Open it in Perfetto or chrome://tracing."),
+    "csv": ("{run}-csv", "It holds steps.csv, scalars.csv, summaries.csv and reductions.csv."),
+}
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "export",
+        help="convert a run for TensorBoard, Perfetto or a spreadsheet",
+        description="Write a run in another tool's format. The run itself is never changed.",
+        epilog="example: otel-ml export runs/first --to perfetto --out trace.json",
+    )
+    parser.add_argument(
+        "folder", metavar="DIR", help="a run folder, ours or smdebug's, or s3://bucket/prefix"
+    )
+    parser.add_argument("--to", required=True, type=str.lower, choices=_FORMATS, help="the format")
+    parser.add_argument("--out", metavar="PATH", help="a folder, or for perfetto a file (default: after DIR)")
+    parser.add_argument("--attempt", type=int, metavar="N", help="an earlier attempt (default: the newest)")
+    parser.set_defaults(handler=_export)
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from otel_ml.cli.contents import Contents
+    from otel_ml.cli.exporting.target import Target
+
+    contents = Contents(arguments.folder, arguments.attempt)
+    default, advice = _FORMATS[arguments.to]
+    path = arguments.out or default.format(run=re.sub(r"[^\w.-]", "_", contents.run.name))
+    target = Target(path, run_folder=arguments.folder)
+    importlib.import_module(f"otel_ml.cli.exporting.to_{arguments.to}").write(contents, target)
+    if not target.is_stream:
+        terminal.say(f"Wrote {printable(target.path)}\n{advice}")
+    return 0

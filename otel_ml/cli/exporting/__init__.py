@@ -1,0 +1,1 @@
+"""The formats of `otel-ml export`. Each `to_` module has `write(contents, target)`."""

@@ -1,0 +1,33 @@
+"""`otel-ml show`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from otel_ml.cli import terminal
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "show",
+        help="summarise a run",
+        description="Print where a run's time went, how its loss moved, and its tensors' statistics.",
+        epilog="example: otel-ml show runs/first --json",
+    )
+    parser.add_argument(
+        "folder", metavar="DIR", help="a run folder, ours or smdebug's, or s3://bucket/prefix"
+    )
+    parser.add_argument("--json", action="store_true", help="print strict JSON, with times in seconds")
+    parser.add_argument("--all", action="store_true", help="cut no list short, and check every saved step")
+    parser.add_argument("--attempt", type=int, metavar="N", help="an earlier attempt (default: the newest)")
+    parser.set_defaults(handler=_show)
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    from otel_ml.cli.contents import Contents
+    from otel_ml.cli.showing import as_json, as_text
+
+    contents = Contents(arguments.folder, arguments.attempt)
+    terminal.say(as_json.render(contents) if arguments.json else as_text.render(contents, arguments.all))
+    return 0

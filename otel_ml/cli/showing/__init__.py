@@ -1,0 +1,1 @@
+"""What `otel-ml show` prints."""
