@@ -244,7 +244,7 @@ static PyObject *has_avx2(PyObject *module, PyObject *unused)
 }
 
 static PyMethodDef methods[] = {
-    {"summarize", summarize, METH_VARARGS, "The statistics and buckets of the values in some spans of memory."},
+    {"summarize", summarize, METH_VARARGS, "The statistics and buckets of some spans of memory."},
     {"has_avx2", has_avx2, METH_NOARGS, "Whether this processor runs the AVX2 scan."},
     {NULL, NULL, 0, NULL},
 };

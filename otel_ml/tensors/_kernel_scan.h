@@ -61,9 +61,10 @@ static inline float from_float16(uint32_t half)
 {
     uint32_t sign = (half & 0x8000) << 16, magnitude = half & 0x7FFF;
     uint32_t rebias = magnitude < 0x7C00 ? FLOAT_BIAS - 15 : 255 - 31;
+    uint32_t normal = (magnitude << 13) + (rebias << 23);
     uint32_t subnormal = as_bits((float)(int32_t)magnitude / (1 << 24));
-    uint32_t is_subnormal = 0 - (uint32_t)(magnitude < 0x400);
-    return as_float(sign | (subnormal & is_subnormal) | (((magnitude << 13) + (rebias << 23)) & ~is_subnormal));
+    uint32_t is_subnormal = 0 - (uint32_t)(magnitude < 0x400); /* A branch would not vectorise. */
+    return as_float(sign | (subnormal & is_subnormal) | (normal & ~is_subnormal));
 }
 
 /* memcpy reads from any alignment, and compiles to a plain load. */

@@ -126,7 +126,8 @@ def _cells(piece: torch.Tensor) -> torch.Tensor:
     else:
         below = magnitude.clamp(min=format.smallest_normal)
     below = below.clamp_(max=format.infinity).sub_(1)
-    below += _carries(format, integer, piece.device).index_select(0, (below >> format.shift) & 7)
+    carries = _carries(piece.dtype).to(piece.device, non_blocking=True)
+    below += carries.index_select(0, (below >> format.shift) & 7)
     cells = (below >> format.shift).add_(_BUCKETS - 8 * format.bias - _FIRST_BUCKET[format])
     cells.masked_fill_(magnitude == 0, _ZERO)
     cells.masked_fill_(magnitude == format.infinity, _INF)
@@ -134,9 +135,11 @@ def _cells(piece: torch.Tensor) -> torch.Tensor:
     return cells.add_(bits < 0, alpha=_width(format))
 
 
-def _carries(format: Format, integer: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A cached copy on the device could be read from another stream before it has arrived."""
-    return torch.tensor(format.carries, dtype=integer, device="cpu").to(device, non_blocking=True)
+@functools.cache
+def _carries(dtype: torch.dtype) -> torch.Tensor:
+    """Kept on the host, where it outlives every copy in flight. No stream has to wait for another's copy."""
+    format, integer = _FORMATS[dtype]
+    return torch.tensor(format.carries, dtype=integer, device="cpu")
 
 
 def _widen(piece: torch.Tensor) -> torch.Tensor:

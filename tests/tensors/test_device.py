@@ -65,7 +65,7 @@ def test_results_come_in_one_transfer_behind_one_event(monkeypatch):
     move = torch.Tensor.to
 
     def to(tensor, target, **options):
-        if target == "cpu":
+        if isinstance(target, str):
             log.append(options)
         return move(tensor, target, **options)
 
