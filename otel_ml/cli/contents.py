@@ -19,7 +19,7 @@ from otel_ml.store.errors import (
     StepUnavailable,
     TensorUnavailableForStep,
 )
-from otel_ml.store.run import open_run
+from otel_ml.store.run import is_s3, open_run
 from otel_ml.store.table import Series, StepBlock
 from otel_ml.tensors import Summary
 
@@ -40,6 +40,7 @@ class Contents:
         # Asked first: a run that ends while it is being read has not been read to its end.
         self.finished = self.run.finished
         self.run.dynamic_refresh = False
+        self.remote = is_s3(self.run.path)[0]
         self.workers = self.run.workers()
         self._named_modes = [mode for mode in self.run.modes() if mode is not GLOBAL]
         has_global = GLOBAL in self.run.modes() or self.saved_steps(GLOBAL)

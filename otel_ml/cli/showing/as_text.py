@@ -23,12 +23,14 @@ def render(contents: Contents, everything: bool = False) -> str:
     limit = None if everything else _LONGEST_LIST
     timings = {mode: figures.of_mode(contents, mode) for mode in contents.modes}
     scalars = _scalars(contents)
+    not_finite, sampled = non_finite.section(contents, scalars, limit)
     body = [
-        non_finite.section(contents, scalars, limit),
+        not_finite,
         _steps(contents, timings),
         *(_time(mode, timing, limit) for mode, timing in timings.items()),
         _scalar_table(scalars, limit),
         *tensor_tables.sections(contents, limit),
+        ["Tensors were checked for NaN at a sample of their steps (--all checks each)."] * sampled,
     ]
     if not any(body):
         body = [["Nothing was recorded." if contents.finished else "Nothing is recorded yet."]]

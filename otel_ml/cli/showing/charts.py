@@ -13,8 +13,8 @@ NOT_FINITE = "!"
 
 _HEIGHTS = "▁▂▃▄▅▆▇█"
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-# A value this far from its neighbours, as a share of the whole range, is drawn in place of them.
-_SPIKE = 0.3
+# A spike is farther from its neighbours than this share of the whole range, and than so many usual jumps.
+_SPIKE_SHARE, _SPIKE_JUMPS = 0.25, 8
 
 
 def bar(share: float, width: int) -> str:
@@ -29,10 +29,12 @@ def sparkline(values: Floats, width: int, from_zero: bool = False) -> str:
         return NOT_FINITE * min(width, len(values))
     with np.errstate(under="ignore"):
         values = values / (np.abs(values[finite]).max() or 1)  # So that no difference overflows.
-    spread = float(np.ptp(values[finite]))
-    cells = [_cell(part, spread) for part in np.array_split(values, min(width, len(values)))]
+    known = values[finite]
+    jump = np.median(np.abs(np.diff(known, prepend=known[0])))
+    spike, usual = float(max(_SPIKE_SHARE * np.ptp(known), _SPIKE_JUMPS * jump)), float(np.median(known))
+    cells = [_cell(part, spike, usual) for part in np.array_split(values, min(width, len(values)))]
     # The scale also spans the bulk of the values, or the medians of mere noise would look like a trend.
-    spanned = [*filter(math.isfinite, cells), *np.percentile(values[finite], [10, 90]).tolist()]
+    spanned = [*filter(math.isfinite, cells), *np.percentile(known, [10, 90]).tolist()]
     low, high = min(0, *spanned) if from_zero else min(spanned), max(spanned)
     return "".join(
         _height((cell - low) / (high - low) if high > low else 0) if math.isfinite(cell) else NOT_FINITE
@@ -55,14 +57,12 @@ def distribution(summary: Summary, width: int) -> str:
     return "".join(_height(cell / cells.max()) if cell > 0 else " " for cell in cells)
 
 
-def _cell(values: Floats, spread: float) -> float:
+def _cell(values: Floats, spike: float, usual: float) -> float:
     if not np.isfinite(values).all():
         return math.nan
     median = float(np.median(values))
-    farthest = float(max(values.max(), values.min(), key=lambda value: abs(value - median)))
-    if len(values) == 2:  # Both are equally far, and up is the direction that matters.
-        farthest = float(values.max())
-    return farthest if abs(farthest - median) > _SPIKE * spread else median
+    spikes = [float(value) for value in (values.max(), values.min()) if abs(value - median) > spike]
+    return max(spikes, key=lambda value: abs(value - usual), default=median)
 
 
 def _height(share: float) -> str:

@@ -16,6 +16,7 @@ from otel_ml.collections import CollectionKeys, ModeKeys
 from otel_ml.store.table import Series
 
 _BUDGET = 30_000  # Stored summaries that can be read in a second or two.
+_BUDGET_ON_S3 = 200
 _VALUES_PER_READ = 20_000  # Summarising so many raw values takes as long as reading one of those.
 # Unlike a product or a sum, these are finite whenever the tensor is.
 _NEVER_OVERFLOW = ("min", "max", "mean", "l2")
@@ -30,18 +31,15 @@ class _Finding(NamedTuple):
 
 def section(
     contents: Contents, scalars: Mapping[tuple[str, ModeKeys], Series], limit: int | None
-) -> list[str]:
-    """Without a `limit`, every saved step is checked. With one, a long run is sampled, and this says so."""
+) -> tuple[list[str], bool]:
+    """The lines, and whether the run was so long that it was only sampled. Without a `limit` none is."""
     search = _Search(contents, thorough=limit is None)
     findings = sorted(
         [*_in_scalars(scalars), *search.findings()], key=lambda each: (each.mode.value, each.step)
     )
     shown, note = layout.cut(findings, limit)
     rows = [[each.name, f"{each.mode.name.lower()} step {each.step:,}", each.what] for each in shown]
-    lines = layout.table(["Not finite", "first at", ""], rows, "<<") + note if rows else []
-    if search.sampled:
-        lines.append("Tensors were checked for NaN at a sample of their steps (--all checks each).")
-    return lines
+    return layout.table(["Not finite", "first at", ""], rows, "<<") + note if rows else [], search.sampled
 
 
 def _in_scalars(scalars: Mapping[tuple[str, ModeKeys], Series]) -> Iterator[_Finding]:
@@ -85,7 +83,7 @@ class _Search:
         contents, cost = self._contents, 1
         if contents.run.has_tensor(name) and not contents.reductions(name, last, mode):
             cost += math.prod(contents.shape(name, last, mode) or ()) // _VALUES_PER_READ
-        return max(_BUDGET // len(self._names) // cost, 2)
+        return max((_BUDGET_ON_S3 if contents.remote else _BUDGET) // len(self._names) // cost, 2)
 
     def _check(self, name: str, mode: ModeKeys, step: int) -> _Finding | None:
         if summary := self._contents.summary(name, step, mode):
