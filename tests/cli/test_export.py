@@ -127,7 +127,8 @@ def test_perfetto_has_every_step_and_every_span_on_tracks_where_they_nest(cli, t
     exporter.export([span("forward", 1, 5, number=2**40, odd=math.nan), span("earlier", -1, 3)])
     run.append_line("spans", '{"resourceSpans": [{"scopeSpans": [{"spans": [3]}]}]}')
     exporter.export([span("parent", 0, 10), span("straddling", 8, 12)])
-    exporter.export([span("late", 4, 9)])
+    exporter.export([span("late", 4, 9), span("last", 30, 40)])
+    exporter.export([span("in a gap", 15, 20)])
     events = timeline(cli, tmp_path / "run")
 
     slices = [event for event in events if event["ph"] == "X"]
@@ -136,8 +137,9 @@ def test_perfetto_has_every_step_and_every_span_on_tracks_where_they_nest(cli, t
         (11_000, 20_000, {"step": 1, "other ms": 20}),
     ]
     spans = {each["name"]: each for each in slices[2:]}
-    assert sorted(spans) == ["earlier", "forward", "late", "parent", "straddling"]
+    assert sorted(spans) == ["earlier", "forward", "in a gap", "last", "late", "parent", "straddling"]
     assert spans["forward"]["tid"] == spans["parent"]["tid"]
+    assert spans["in a gap"]["tid"] == spans["last"]["tid"]
     assert spans["forward"]["args"] == {"number": 2**40, "odd": "NaN", "trace_id": f"{1:032x}"}
     for one, other in combinations(sorted(slices, key=lambda each: each["ts"]), 2):
         assert (

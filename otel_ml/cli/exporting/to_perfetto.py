@@ -119,17 +119,19 @@ def _spans(batches: Iterator[list[Span]], origin: int) -> Iterator[Event]:
 
 
 class _Track:
-    """Viewers drop slices that overlap on a track without nesting. Spans come in order of their ends."""
+    """Viewers drop slices that overlap on a track without nesting. Children come before their parents."""
 
     def __init__(self, first: Span) -> None:
         self._outermost = [(first.start, first.end)]
 
     def take(self, span: Span) -> bool:
         outermost = self._outermost
-        before = bisect_left(outermost, (span.start, 0))
-        if span.end < outermost[-1][1] or (before and outermost[before - 1][1] > span.start):
+        first, past = bisect_left(outermost, (span.start, 0)), bisect_left(outermost, (span.end, 0))
+        starts_in_another = first and outermost[first - 1][1] > span.start
+        ends_in_another = past and outermost[past - 1][1] > span.end
+        if starts_in_another or ends_in_another:
             return False
-        outermost[before:] = [(span.start, span.end)]
+        outermost[first:past] = [(span.start, span.end)]
         if len(outermost) > 2 * _REMEMBERED_SPANS:
             outermost[:_REMEMBERED_SPANS] = [(outermost[0][0], outermost[_REMEMBERED_SPANS - 1][1])]
         return True
