@@ -7,8 +7,7 @@ from tests.exporters.points import gauge, metrics_data
 from tests.s3_server import s3  # noqa: F401
 
 
-def test_what_the_exporters_upload_is_shown_and_exported(cli, s3, monkeypatch, tmp_path):  # noqa: F811
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_what_the_exporters_upload_is_shown_and_exported(cli, s3):  # noqa: F811
     url, train = f"s3://{s3.name}/runs/first", {"ml.mode": "train"}
     spans, metrics = CollectionSpanExporter(url), CollectionMetricExporter(f"{url}/")
     spans.export([span("train step", 0, 10)])
