@@ -1,1 +1,55 @@
-"""OpenTelemetry for machine learning."""
+"""OpenTelemetry for machine learning: every step and tensor distribution, cheap enough to leave on.
+
+Each name is imported when it is first used, so importing this package costs nothing and claims nothing.
+"""
+
+from importlib import import_module
+
+from otel_ml._version import __version__ as __version__
+
+TYPE_CHECKING = False  # Type checkers know this name, and importing `typing` would take milliseconds.
+if TYPE_CHECKING:
+    from otel_ml.adapters.session import *  # noqa: F403
+    from otel_ml.collections import *  # noqa: F403
+    from otel_ml.recording.api import *  # noqa: F403
+    from otel_ml.settings import SettingError as SettingError
+    from otel_ml.store.errors import *  # noqa: F403
+    from otel_ml.store.files import *  # noqa: F403
+    from otel_ml.store.run import create_trial as create_trial
+    from otel_ml.store.run import open_run as open_run
+    from otel_ml.tensors import Summary as Summary
+    from otel_ml.tensors import summarize as summarize
+
+_EXPORTS = {
+    "adapters.session": "init shutdown watch get_collections",
+    "recording.api": "step steps phase save_scalar save_tensor",
+    "tensors": "summarize Summary",
+    "settings": "SettingError",
+    "collections": """
+        Collection CollectionKeys CollectionManager ModeKeys modes ReductionConfig SaveConfig SaveConfigMode
+        SCALAR_COLLECTIONS SUMMARIES_COLLECTIONS SM_METRIC_COLLECTIONS
+        NON_REDUCTION_COLLECTIONS NON_HISTOGRAM_COLLECTIONS
+        DEFAULT_PYTORCH_COLLECTIONS DEFAULT_MXNET_COLLECTIONS
+        DEFAULT_TF_COLLECTIONS DEFAULT_XGBOOST_COLLECTIONS
+        DEFAULT_COLLECTIONS_FILE_NAME get_path_to_collections get_worker_name_from_collection_file
+    """,
+    "store.run": "open_run create_trial",
+    "store.files": "FileReader get_collection_files is_s3 list_s3_objects",
+    "store.errors": """
+        RunError TensorUnavailable TensorUnavailableForStep StepUnavailable StepNotYetAvailable NoMoreData
+        RuleEvaluationConditionMet
+    """,
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = list(_MODULE_OF)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'otel_ml' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"otel_ml.{_MODULE_OF[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*_MODULE_OF, "__version__"]

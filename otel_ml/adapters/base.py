@@ -1,0 +1,55 @@
+"""What an adapter is, and how it changes a framework so that it can be changed back."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from otel_ml.recording.run import Run
+
+
+class Patches:
+    """Attributes that were replaced, and whatever else must be undone."""
+
+    def __init__(self) -> None:
+        self.active = True  # A wrapper that somebody holds on to must check this, and only pass calls on.
+        self._undo: list[Callable[[], object]] = []
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        had_own, original = name in vars(owner), vars(owner).get(name)
+
+        def restore() -> None:
+            # If another library has patched over ours, taking ours out would take theirs out too.
+            if vars(owner).get(name) is value:
+                setattr(owner, name, original) if had_own else delattr(owner, name)
+
+        setattr(owner, name, value)
+        self._undo.append(restore)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        self.active = False
+        while self._undo:
+            self._undo.pop()()
+
+
+class Adapter(ABC):
+    """Tells a run's loops what a framework does. It is made once the program has imported the framework."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.patches = Patches()
+
+    @abstractmethod
+    def instrument(self) -> None:
+        """Patch the framework, only through `self.patches`."""
+
+    @abstractmethod
+    def watch(self, model: Any, name: str | None) -> bool:
+        """Record this model's tensors under `name`. False if it is not of this framework."""
+
+    def uninstrument(self) -> None:
+        self.patches.undo()

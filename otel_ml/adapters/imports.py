@@ -1,0 +1,69 @@
+"""Call a function once the program has imported a module, without importing it ourselves."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class ImportWatcher:
+    """A finder on `sys.meta_path` that finds nothing itself."""
+
+    def __init__(self) -> None:
+        self._callbacks: dict[str, Callable[[], None]] = {}
+        self._searching = threading.local()
+
+    def when_imported(self, name: str, callback: Callable[[], None]) -> None:
+        if sys.modules.get(name) is not None:
+            callback()
+            return
+        self._callbacks[name] = callback
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def stop(self) -> None:
+        self._callbacks.clear()
+        if self in sys.meta_path:
+            # A new list, because an import under way may be going through the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._callbacks or getattr(self._searching, "now", False):
+            return None
+        self._searching.now = True  # Another tool's finder may ask all the others too.
+        try:
+            specs = (
+                finder.find_spec(name, path, target)
+                for finder in sys.meta_path
+                if hasattr(finder, "find_spec")
+            )
+            spec = next(filter(None, specs), None)
+        finally:
+            self._searching.now = False
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec, lambda: self._imported(name))  # type: ignore[assignment]
+        return spec
+
+    def _imported(self, name: str) -> None:
+        if (callback := self._callbacks.pop(name, None)) is not None:
+            callback()
+
+
+class _Loader:
+    def __init__(self, spec: ModuleSpec, imported: Callable[[], None]) -> None:
+        self._spec, self._imported = spec, imported
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader  # The module never sees us.
+        self._loader.exec_module(module)
+        self._imported()

@@ -1,0 +1,1 @@
+"""PyTorch. Imported only once the program has imported torch."""

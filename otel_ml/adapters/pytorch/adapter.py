@@ -1,0 +1,137 @@
+"""Where PyTorch is patched. Only classes and modules are, never a user's objects."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules import module as module_hooks
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.pytorch import private
+from otel_ml.adapters.pytorch.backward import Backward
+from otel_ml.adapters.pytorch.context import Context
+from otel_ml.adapters.pytorch.data import Waits
+from otel_ml.adapters.pytorch.forward import Forward
+from otel_ml.adapters.pytorch.private import tracing
+from otel_ml.adapters.pytorch.updates import Updates
+from otel_ml.adapters.pytorch.wrapping import Begin, unseen, wrap, wrap_module_call
+from otel_ml.recording import active
+from otel_ml.recording.run import Run, Store
+from otel_ml.telemetry.step import Step
+
+
+class PyTorchAdapter(Adapter):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._context = Context(run)
+        self._backward = Backward(self._context)
+        self._updates = Updates(self._context, self._backward, self._wrap_step)
+        self._steps: set[object] = set()
+        run.scalar_readers.append(self._read_scalar)
+        self.patches.replace(active, "compiling", tracing)
+
+    def instrument(self) -> None:
+        self._patch_modules()
+        self._patch_waits()
+        self._patch_backward()
+        self._patch_optimizers()
+
+    def watch(self, model: Any, name: str | None) -> bool:
+        if not isinstance(model, torch.nn.Module):
+            return False
+        self._context.models.watch(model, name)
+        if self._context.capture not in self.run.recorder.watchers:
+            self.run.recorder.watchers.append(self._context.capture)
+        return True
+
+    def _patch_modules(self) -> None:
+        # Not global forward hooks: they cost more, break export, and make `torch.compile` warn.
+        original, models = torch.nn.Module.__call__, self._context.models
+        wrapper = wrap_module_call(original, Forward(self._context).call, self._context.nesting, self.patches)
+        self.patches.replace(torch.nn.Module, "__call__", wrapper)
+        private.keep_dynamo_shortcut(self.patches, original, wrapper)
+        self._hook(module_hooks.register_module_module_registration_hook, _with_value(models.note_child))
+        self._hook(
+            module_hooks.register_module_parameter_registration_hook, _with_value(models.note_parameter)
+        )
+
+    def _patch_waits(self) -> None:
+        waits = Waits(self._context)
+        self._wrap([torch, torch.serialization], "save", waits.save)
+        if (iterator := private.loader_iterator_class()) is None:
+            private.missing("_BaseDataLoaderIter", "the data phase is not measured")
+        else:
+            self._wrap([torch.utils.data.DataLoader], "__iter__", waits.iterate)
+            self._wrap([iterator], "__next__", waits.fetch)
+
+    def _patch_backward(self) -> None:
+        backward = self._backward
+        self._wrap([torch.autograd], "backward", backward.backward)
+        self._wrap([torch.autograd], "grad", backward.grad)
+        self._wrap([torch.amp.GradScaler], "scale", backward.scale)
+        self._wrap([torch.amp.GradScaler], "unscale_", backward.unscale)
+        if (found := private.norm_function()) is not None:
+            self._wrap([found[0]], found[1], backward.clip)
+        else:
+            self._wrap([torch.nn.utils, torch.nn.utils.clip_grad], "clip_grad_norm_", backward.clip_publicly)
+
+    def _patch_optimizers(self) -> None:
+        # Each class's `step` is wrapped, because hooks go silent in a compiled step and miss its errors.
+        updates = self._updates
+        self._wrap([Optimizer], "__init__", updates.made)
+        self._wrap([Optimizer], "__setstate__", updates.made)
+        self._wrap([torch.amp.GradScaler], "step", updates.scaler_step)
+        if built := [each for each in _subclasses(Optimizer) if private.was_built(each)]:
+            self._context.habits.unseen_updaters = True
+            for each in built:
+                self._wrap_step(each)
+            self._hook(register_optimizer_step_pre_hook, _with_caller(updates.before_hook))
+            self._hook(register_optimizer_step_post_hook, _with_caller(updates.after_hook))
+
+    def _wrap_step(self, optimizer_class: Any) -> None:
+        if optimizer_class.step not in self._steps:
+            self._wrap([optimizer_class], "step", self._updates.step)
+            self._steps.add(optimizer_class.step)
+
+    def _wrap(self, owners: list[Any], name: str, begin: Begin) -> None:
+        """One wrapper in all the places that export the function, so that it still pickles by name."""
+        wrapper = wrap(getattr(owners[0], name), begin, self._context.nesting, self.patches)
+        for owner in owners:
+            self.patches.replace(owner, name, wrapper)
+
+    def _hook(self, register: Callable[[Any], Any], hook: Callable[..., None]) -> None:
+        private.hide_from_dynamo(hook, callees_too=False)
+        self.patches.on_undo(register(hook).remove)
+
+    def _read_scalar(self, step: Step, value: Any, store: Store) -> bool:
+        if not isinstance(value, torch.Tensor) or value.numel() != 1 or value.is_complex():
+            return False
+        self._context.devices.read_scalar(step, value, store)
+        return True
+
+
+def _with_value(action: Callable[[Any, Any], None]) -> Callable[..., None]:
+    def hook(module: torch.nn.Module, name: str, value: object) -> None:
+        if not tracing():
+            unseen(action, module, value)
+
+    return hook
+
+
+def _with_caller(action: Callable[[Any, Any], None]) -> Callable[..., None]:
+    def hook(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if not tracing():
+            unseen(action, optimizer, sys._getframe(1))
+
+    return hook
+
+
+def _subclasses(base: type[Optimizer]) -> Iterator[type[Optimizer]]:
+    for each in base.__subclasses__():
+        yield each
+        yield from _subclasses(each)

@@ -1,0 +1,242 @@
+"""Backward passes, with the loss scaling before them and the clipping after."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from otel_ml._faults import warn_once
+from otel_ml.adapters.pytorch import private
+from otel_ml.adapters.pytorch.context import Context, Root
+from otel_ml.adapters.pytorch.devices import on_host
+from otel_ml.adapters.pytorch.models import Named
+from otel_ml.adapters.pytorch.wrapping import End
+from otel_ml.collections import CollectionKeys as Keys
+from otel_ml.recording.loop import Loop
+from otel_ml.recording.passes import Pass
+from otel_ml.telemetry.stamps import BACKWARD, now
+from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, Step
+
+if TYPE_CHECKING:
+    pass
+
+_SCALED = "otel_ml.scaled"  # In the metadata of the autograd node that multiplied a loss by the scale.
+_NODES_SEARCHED = 16
+
+
+def argument(
+    args: tuple[Any, ...], kwargs: dict[str, Any], index: int, name: str, default: Any = None
+) -> Any:
+    return args[index] if len(args) > index else kwargs.get(name, default)
+
+
+class Backward:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._scaling = False
+
+    def backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        losses, weights = argument(args, kwargs, 0, "tensors"), argument(args, kwargs, 1, "grad_tensors")
+        if (begun := self._begin(losses, weights)) is None:
+            return None
+        loop, work, start = begun
+
+        def end(result: Any, error: BaseException | None) -> None:
+            self._context.stamp(loop, work, BACKWARD, start, error)
+            # Now, because clipping by hand and updates by hand cannot be seen coming. Only the last of
+            # several micro-batches is worth it; if there are fewer than last time, `catch_up` reads them.
+            habits = self._context.habits
+            if error is None and (len(loop.pending) >= habits.micro_batches or not habits.driven(work)):
+                self.catch_up(loop)
+
+        return end
+
+    def grad(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        """`autograd.grad` is a backward pass when it gives the weights' gradients, not a term of a loss."""
+        context = self._context
+        inputs = argument(args, kwargs, 1, "inputs")
+        if context.nesting.mute or context.nesting.inside or (loop := context.loop()) is None:
+            return None
+        inputs = [inputs] if isinstance(inputs, torch.Tensor) else inputs
+        if not isinstance(inputs, list | tuple) or argument(args, kwargs, 4, "create_graph"):
+            return None
+        modelled = loop.work is not None and bool(loop.work.models)
+        if modelled and not any(isinstance(each, torch.nn.Parameter) for each in inputs):
+            return None
+        begun = self._begin(argument(args, kwargs, 0, "outputs"), argument(args, kwargs, 2, "grad_outputs"))
+        if begun is None:
+            return None
+        loop, work, start = begun
+
+        def end(gradients: Any, error: BaseException | None) -> None:
+            context.stamp(loop, work, BACKWARD, start, error)
+            work.gradients_read = True
+            if error is None and (look := loop.look(work)):
+                names = {id(each): GRADIENT_PREFIX + name for name, each in context.parameters(work.models)}
+                pairs = zip(map(id, inputs), gradients, strict=True)
+                named = (
+                    (names[key], each, Keys.GRADIENTS)
+                    for key, each in pairs
+                    if key in names and each is not None
+                )
+                context.capture.given_gradients(work, look, named, work.scale)
+
+        return end
+
+    def scale(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        scaler, losses = args[0], argument(args, kwargs, 1, "outputs")
+        if not scaler.is_enabled():
+            return None
+
+        def end(scaled: Any, error: BaseException | None) -> None:
+            if (scale := private.loss_scale(scaler)) is not None:
+                for before, after in zip(_listed(losses), _listed(scaled), strict=False):
+                    node: Any = after.grad_fn
+                    if node is not None:
+                        self._scaling = True
+                        node.metadata[_SCALED] = before.detach(), scale
+
+        return end
+
+    def unscale(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        if args[0].is_enabled() and (loop := self._context.loop()) is not None and loop.pending:
+            self.catch_up(loop)
+            loop.pending[-1].scale = None
+        return None
+
+    def clip(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        """`_get_total_norm(gradients, norm_type)`."""
+        gradients = argument(args, kwargs, 0, "tensors")
+        key = id(gradients[0]) if isinstance(gradients, list) and gradients else 0
+        return self._clip(key, argument(args, kwargs, 1, "norm_type", 2.0))
+
+    def clip_publicly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        """`clip_grad_norm_(parameters, max_norm, norm_type)`."""
+        return self._clip(0, argument(args, kwargs, 2, "norm_type", 2.0))
+
+    def _clip(self, key: int, norm_type: Any) -> End | None:
+        loop = self._context.loop()
+        if loop is None or (work := loop.pending[-1] if loop.pending else loop.latest) is None:
+            return None
+        self.catch_up(loop)
+
+        def end(norm: Any, error: BaseException | None) -> None:
+            if error is None and float(norm_type) == 2 and type(norm) is torch.Tensor:
+                norm = norm if work.scale is None else norm / work.scale
+                self._context.devices.read_scalar(work, norm, lambda step, value: step.set_norm(key, value))
+
+        return end
+
+    def catch_up(self, loop: Loop) -> None:
+        """Read the gradients of the latest backward pass, if they are due and were not read yet."""
+        if not loop.pending or (work := loop.pending[-1]).gradients_read:
+            return
+        work.gradients_read = True
+        if loop.updating and any(each.gradients_read for each in loop.pending[:-1]):
+            return  # A closure is run again at other weights than the ones that were recorded.
+        if look := loop.look(work):
+            context = self._context
+            parameters = context.parameters({model: None for each in loop.pending for model in each.models})
+            if not work.models:
+                parameters = self._unseen_parameters()
+                context.capture.weights(work, look, parameters, skip=settled_earlier(loop, work))
+            context.capture.gradients(work, look, parameters, work.scale, skip=settled_earlier(loop, work))
+
+    def _unseen_parameters(self) -> Named:
+        """No module was seen to run, so take those of the optimizers that are new or in use."""
+        context = self._context
+        recent = context.habits.last_updater
+        in_use = {recent, *recent.follows} if recent is not None else set()
+        optimizers = [
+            o for o, updater in context.updaters.items() if updater in in_use or not updater.updates
+        ]
+        named = [each for optimizer in optimizers for each in context.models.optimized_by(optimizer)]
+        return list(dict([*named, *context.models.parameters(context.models.watched())]).items())
+
+    def _begin(self, losses: Any, weights: Any) -> tuple[Loop, Pass, int] | None:
+        context = self._context
+        context.nesting.busy = context.nesting.mute = True
+        losses, weights = _listed(losses), weights if isinstance(weights, list | tuple) else [weights]
+        if losses:
+            context.devices.use(losses[0])
+        if (losses and losses[0].is_meta) or (loop := context.loop()) is None:
+            return None
+        work = loop.backward(now())
+        if not work.models and private.in_compiled_code():
+            warn_once(
+                "compiled step",
+                "inside a compiled function, forward time shows as other, with no activations",
+            )
+        for index, loss in enumerate(losses):
+            self._add_loss(work, loss, weights[index] if index < len(weights) else None)
+        if context.habits.may_update:
+            work.moved = self._watch_for_movement(work)
+        return loop, work, context.start(work)
+
+    def _add_loss(self, work: Pass, loss: torch.Tensor, weight: Any) -> None:
+        if self._scaling and (found := _find_scaling(loss)) is not None:
+            unscaled, work.scale = found
+            work.scaled = True
+            loss = loss.detach() / found[1] if unscaled is None else unscaled
+        if loss.is_complex() or (loss.numel() != 1 and (weight is None or loss.ndim > 1)):
+            return  # An activation whose gradient came from elsewhere.
+        if isinstance(weight, torch.Tensor):
+            loss = (private.local(loss.detach()) * private.local(weight.detach())).sum()
+        self._context.devices.read_scalar(work, loss, _add_to_loss)
+
+    def _watch_for_movement(self, work: Pass) -> Callable[[], bool]:
+        probes = [probe for root in work.models if isinstance(root, Root) for probe in root.probes]
+        if not work.models:
+            groups = (
+                group for optimizer, _ in self._context.updaters.items() for group in optimizer.param_groups
+            )
+            probes = [weakref.ref(each) for group in groups for each in group["params"][:1]]
+        closely = not self._context.habits.driven(work)
+        before = _fingerprint(probes, closely)
+        return lambda: _fingerprint(probes, closely) != before
+
+
+def settled_earlier(loop: Loop, work: Pass) -> set[str]:
+    """What is final in the step before, if `work` can be due only as part of that step."""
+    if loop.done is None or loop.look(work, after_done=True):
+        return set()
+    return {name for name, reading in loop.done.readings.items() if reading.settled}
+
+
+def _add_to_loss(step: Step, value: float) -> None:
+    step.add(LOSS, value)
+
+
+def _listed(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return (
+        [each for each in value if isinstance(each, torch.Tensor)] if isinstance(value, list | tuple) else []
+    )
+
+
+def _find_scaling(loss: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor] | None:
+    """The loss before it was scaled, if nothing was done to it since, and the scale."""
+    nodes: deque[Any] = deque([loss.grad_fn])
+    for searched in range(_NODES_SEARCHED):
+        if nodes and (node := nodes.popleft()) is not None:
+            if (found := node.metadata.get(_SCALED)) is not None:
+                return found if searched == 0 else (None, found[1])
+            nodes.extend(following for following, _ in node.next_functions)
+    return None
+
+
+def _fingerprint(probes: list[weakref.ref[Any]], closely: bool) -> list[object]:
+    """A change through `.data` leaves no trace but the values, which only the host can look at for free."""
+    marks: list[object] = []
+    for probe in probes:
+        if (parameter := probe()) is not None:
+            marks.append(private.version(parameter))
+            plain = type(parameter) in (torch.Tensor, torch.nn.Parameter)
+            if closely and plain and on_host(parameter) and parameter.layout is torch.strided:
+                marks.append(repr(parameter.detach().sum().item()))
+    return marks

@@ -1,0 +1,80 @@
+"""What the parts of the PyTorch adapter share."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from otel_ml.adapters.pytorch import private
+from otel_ml.adapters.pytorch.capture import Capture
+from otel_ml.adapters.pytorch.devices import Devices
+from otel_ml.adapters.pytorch.models import ByIdentity, Models, Named, has_weights, is_loss, unwrapped
+from otel_ml.adapters.pytorch.wrapping import Nesting
+from otel_ml.recording.loop import Loop
+from otel_ml.recording.passes import Model, Pass, Updater
+from otel_ml.recording.run import Run
+from otel_ml.telemetry.stamps import now
+from otel_ml.telemetry.step import Step
+
+if TYPE_CHECKING:
+    from otel_ml.recording.catalog import Look
+
+
+class Root(Model):
+    """A module that the program calls itself: a model, a loss, or one with no weights."""
+
+    def __init__(self, module: torch.nn.Module, context: Context) -> None:
+        self.module = weakref.ref(module)
+        self._context = context
+        inner = unwrapped(module)
+        trainable = [each for each in module.parameters() if each.requires_grad]
+        # A loss may hold frozen weights, as a perceptual one does. With trainable ones it is a model.
+        self.is_loss = is_loss(inner) and (not trainable or private.is_loss(inner))
+        self.is_model = not self.is_loss and has_weights(module)
+        self.name = type(inner).__name__
+        sample = trainable or list(module.parameters())
+        self.probes = [weakref.ref(each) for each in (*sample[:1], *sample[1:][-1:])]
+
+    def read_weights(self, step: Step, look: Look) -> None:
+        self._context.capture.weights(step, look, self._context.parameters([self]))
+
+
+class Context:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.habits = run.loops.habits
+        self.nesting = Nesting()
+        self.devices = Devices()
+        self.models = Models()
+        self.capture = Capture(run.recorder, self.models)
+        self.roots: ByIdentity[Root] = ByIdentity()
+        self.updaters: ByIdentity[Updater] = ByIdentity(on_death=self.habits.remove_updater)
+
+    def loop(self) -> Loop | None:
+        """None where what PyTorch does is no part of a loop of the program's."""
+        if (
+            private.not_for_real()
+            or torch.utils.data.get_worker_info() is not None
+            or self.devices.capturing()
+        ):
+            return None
+        return self.run.loop()
+
+    def parameters(self, roots: Iterable[Model]) -> Named:
+        modules = (root.module() for root in roots if isinstance(root, Root))
+        return self.models.parameters(module for module in modules if module is not None)
+
+    def start(self, work: Pass) -> int:
+        """The time at which a phase starts, marked on the accelerator too."""
+        at = now()
+        if self.devices.clock is not None:
+            self.devices.clock.mark(work, at)
+        return at
+
+    def stamp(self, loop: Loop, work: Pass, code: int, start: int, error: BaseException | None) -> None:
+        loop.stamp(work, code, start, self.start(work))
+        if isinstance(error, Exception):
+            work.error = type(error).__name__

@@ -1,0 +1,72 @@
+"""Data loaders and checkpoints: the program waits, and whatever runs inside is not its model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from otel_ml.adapters.pytorch.capture import first_tensor
+from otel_ml.adapters.pytorch.context import Context
+from otel_ml.adapters.pytorch.models import ByIdentity
+from otel_ml.adapters.pytorch.wrapping import End
+from otel_ml.recording.loop import Loop
+from otel_ml.recording.passes import Source
+from otel_ml.telemetry.stamps import CHECKPOINT, now
+
+_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+_MORE_THAN_ANY = 1000
+
+
+class Waits:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._sources: ByIdentity[Source] = ByIdentity()
+
+    def iterate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        """`iter(loader)`, which starts the workers."""
+        if (loop := self._busy_loop()) is None:
+            return None
+        start = now()
+
+        def end(iterator: Any, error: BaseException | None) -> None:
+            loop.fetched(start, now(), None)
+            if error is None and (old := self._sources.get(iterator)) is not None:
+                old.exhausted = True  # Persistent workers reuse their iterator.
+                self._sources.set(iterator, Source(iterator))
+
+        return end
+
+    def fetch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        if (loop := self._busy_loop()) is None:
+            return None
+        source = self._sources.get(args[0]) or self._sources.set(args[0], Source(args[0]))
+        start = now()
+
+        def end(batch: Any, error: BaseException | None) -> None:
+            if isinstance(error, StopIteration):
+                loop.exhausted(start, now(), source)
+                return
+            work = loop.fetched(start, now(), source)
+            if isinstance(error, Exception):
+                work.error = type(error).__name__
+            if isinstance(batch, list | tuple):
+                work.parts = len(batch)
+            elif isinstance(batch, Mapping) and any(key in batch for key in _LABEL_KEYS):
+                work.parts = _MORE_THAN_ANY
+            if (tensor := first_tensor(batch)) is not None and tensor.ndim:
+                work.sizes = [(True, tensor.size(0))]
+
+        return end
+
+    def save(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        if self._context.run.current() is None and self._context.run.loops.thread.loop is None:
+            return None  # Nothing is being trained here: it may be a cache, or a pickled tensor.
+        if (loop := self._busy_loop()) is None:
+            return None
+        start = now()
+        return lambda result, error: loop.aside(CHECKPOINT, start, now())
+
+    def _busy_loop(self) -> Loop | None:
+        nesting = self._context.nesting
+        nesting.busy = nesting.mute = True
+        return self._context.loop()

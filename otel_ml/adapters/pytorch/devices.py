@@ -1,0 +1,123 @@
+"""Times and scalars from an accelerator, without ever waiting for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from otel_ml.adapters.pytorch import private
+from otel_ml.recording.run import Store
+from otel_ml.telemetry.stamps import MAX_STAMPS, now
+from otel_ml.telemetry.step import Step
+
+_WITH_EVENTS = ("cuda", "xpu")
+
+
+class Clock:
+    """Tells when one device reached each moment that the host stamped."""
+
+    def __init__(self, record: Callable[[], Any], capturing: Callable[[], bool]) -> None:
+        self.record, self.capturing = record, capturing
+        self._last: tuple[Any, int, int] | None = None  # An event, when it was queued, and when reached.
+
+    def mark(self, step: Step, at: int) -> None:
+        if len(step.late) < MAX_STAMPS:
+            step.wait_for(_Mark(self, self.record(), at))
+
+    def place(self, step: Step, event: Any, queued: int) -> None:
+        """Events only tell the time between them. None is reached before it is queued, which anchors them."""
+        times = step.device_times = step.device_times or {}
+        reached = queued
+        if self._last is not None:
+            last_event, last_queued, last_reached = self._last
+            reached = max(queued, min(last_reached + int(last_event.elapsed_time(event) * 1e6), now()))
+            if last_queued <= step.start:
+                times.setdefault(step.start, max(step.start, last_reached))
+        times[queued] = reached
+        self._last = event, queued, reached
+
+
+@dataclass
+class _Mark:
+    clock: Clock
+    event: Any
+    at: int
+
+    def ready(self) -> bool:
+        return bool(self.event.query())
+
+    def finish(self, step: Step) -> None:
+        if not self.event.query():
+            self.event.synchronize()
+        self.clock.place(step, self.event, self.at)
+
+
+@dataclass
+class _Scalar:
+    """With no event it is never ready, and is fetched with many others when too many steps wait."""
+
+    tensor: torch.Tensor
+    event: Any
+    store: Store
+
+    def ready(self) -> bool:
+        return self.event is not None and bool(self.event.query())
+
+    def finish(self, step: Step) -> None:
+        if self.event is not None and not self.event.query():
+            self.event.synchronize()
+        self.store(step, float(self.tensor.item()))
+
+
+class Devices:
+    def __init__(self) -> None:
+        self._clocks: dict[torch.device, Clock | None] = {}
+        self.clock: Clock | None = None  # That of the device last worked on.
+
+    def use(self, tensor: torch.Tensor) -> None:
+        self.clock = None if on_host(tensor) else self._clock_of(tensor.device)
+
+    def capturing(self) -> bool:
+        """While a graph is captured, nothing really runs, and whatever we queued would become part of it."""
+        return any(clock is not None and clock.capturing() for clock in self._clocks.values())
+
+    def read_scalar(self, step: Step, tensor: torch.Tensor, store: Store) -> None:
+        """Call `store` with the value of a tensor of one element: now, or once it has arrived."""
+        if type(tensor) is not torch.Tensor or tensor.is_meta:
+            from otel_ml import tensors
+
+            if not tensors.has_data(tensor):
+                return
+            tensor = private.local(tensor)
+        if on_host(tensor):
+            store(step, float(tensor.item()))
+        elif (clock := self._clock_of(tensor.device)) is None:
+            step.wait_for(_Scalar(tensor.detach().clone(), None, store))
+        elif not clock.capturing():
+            arriving = tensor.detach().to("cpu", non_blocking=True, copy=True)  # Into pinned memory.
+            step.wait_for(_Scalar(arriving, clock.record(), store))
+
+    def _clock_of(self, device: torch.device) -> Clock | None:
+        if device not in self._clocks:
+            self._clocks[device] = make_clock(device)
+        return self._clocks[device]
+
+
+def on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def make_clock(device: torch.device) -> Clock | None:
+    if device.type not in _WITH_EVENTS:
+        return None
+    backend = getattr(torch, device.type)
+
+    def record() -> Any:
+        event = backend.Event(enable_timing=True)
+        event.record(backend.current_stream(device))
+        return event
+
+    return Clock(record, getattr(backend, "is_current_stream_capturing", lambda: False))

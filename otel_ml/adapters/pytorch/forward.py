@@ -1,0 +1,181 @@
+"""Calls of modules: the forward phase, what loss modules return, and activations."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from otel_ml._faults import warn_once
+from otel_ml.adapters.pytorch import private
+from otel_ml.adapters.pytorch.capture import by_key, first_tensor
+from otel_ml.adapters.pytorch.context import Context, Root
+from otel_ml.adapters.pytorch.models import is_loss
+from otel_ml.adapters.pytorch.wrapping import End
+from otel_ml.collections import CollectionKeys as Keys
+from otel_ml.recording.loop import Loop
+from otel_ml.recording.passes import Pass
+from otel_ml.telemetry.stamps import FORWARD, now
+
+if TYPE_CHECKING:
+    from otel_ml.recording.catalog import Look
+
+
+@dataclass
+class Inside:
+    """A running model whose modules are looked at: for a loss, or, with `names`, for activations."""
+
+    work: Pass
+    look: Look
+    names: dict[int, str]
+
+
+class Forward:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._loss_classes: dict[type, bool] = {}
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        context, module = self._context, args[0]
+        nesting = context.nesting
+        if private.in_compiled_code():
+            nesting.mute = True
+            return None
+        if nesting.inside is not None:
+            return self._call_inside(nesting.inside, module, args[1:], kwargs)
+        nesting.mute = True
+        if private.is_replica(module) or (loop := context.loop()) is None:
+            return None
+        root = context.roots.get(module) or context.roots.set(module, Root(module, context))
+        if root.is_model:
+            return self._call_model(loop, root, module, args[1:], kwargs)
+        if loop.work is None:
+            return None
+        return self._call_other(loop, loop.work, root, args[1:], kwargs)
+
+    def _call_model(
+        self, loop: Loop, root: Root, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> End | None:
+        context = self._context
+        if root.probes and (probe := root.probes[0]()) is not None:
+            if probe.is_meta:
+                return None
+            context.devices.use(probe)
+            if context.devices.capturing():
+                return None
+        graph = private.tracks_gradients()
+        training = getattr(module, "training", False)
+        site = None if graph and training else _call_site()
+        calls = loop.work.models if loop.work is not None else ()
+        work = loop.forward(now(), root, graph=graph, training=training, site=site)
+        look: Look = ()
+        if work.models is not calls:  # Its first call in this pass.
+            if len(work.models) == 1:
+                _describe_batch(work, args, kwargs)
+            if look := loop.look(work):
+                look = loop.look(work, first_of_step=True) if loop.ran_before(root) else look
+        names = self._layer_names(module) if look else {}
+        lazy = bool(look) and any(map(torch.nn.parameter.is_lazy, module.parameters()))
+        if look:
+            root.read_weights(work, look)
+        if look or not work.learns:
+            context.nesting.inside, context.nesting.mute = Inside(work, look, names), False
+        if names:
+            context.capture.activations(
+                work, look, f"{names[id(module)]}_input", Keys.INPUTS, _inputs(args, kwargs)
+            )
+        start = context.start(work)
+
+        def end(output: Any, error: BaseException | None) -> None:
+            context.stamp(loop, work, FORWARD, start, error)
+            if look and error is None:
+                if lazy:
+                    root.read_weights(work, look)  # Now they have values.
+                if names:
+                    context.capture.activations(
+                        work, look, f"{names[id(module)]}_output", Keys.OUTPUTS, by_key(output)
+                    )
+
+        return end
+
+    def _call_other(
+        self, loop: Loop, work: Pass, root: Root, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> End:
+        """A module with no weights of its own to learn. It adds to the pass under way, and starts none."""
+        context = self._context
+        if not root.is_loss:
+            context.nesting.inside, context.nesting.mute = Inside(work, (), {}), False
+        elif context.run.recorder.catalog.wants_activations and (look := loop.look(work)):
+            context.capture.activations(work, look, f"{root.name}_input", Keys.LAYERS, _inputs(args, kwargs))
+        start = context.start(work)
+
+        def end(output: Any, error: BaseException | None) -> None:
+            context.stamp(loop, work, FORWARD, start, error)
+            # On an accelerator each value costs a transfer, and a train step's loss comes from backward.
+            needed = context.devices.clock is None or not work.learns or loop.look(work)
+            if root.is_loss and needed:
+                self._score(work, root.name, output)
+
+        return end
+
+    def _call_inside(
+        self, inside: Inside, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> End | None:
+        kind = type(module)
+        if kind not in self._loss_classes:
+            self._loss_classes[kind] = is_loss(module)
+        if self._loss_classes[kind] and not any(each.requires_grad for each in module.parameters()):
+            self._context.nesting.mute = True  # The losses that it is made of are not counted again.
+            return lambda output, error: self._score(inside.work, kind.__name__, output)
+        if (name := inside.names.get(id(module))) is None:
+            return None
+        capture, work, look = self._context.capture, inside.work, inside.look
+        capture.activations(work, look, f"{name}_input", Keys.LAYERS, _inputs(args, kwargs))
+        return lambda output, error: capture.activations(
+            work, look, f"{name}_output", Keys.LAYERS, by_key(output)
+        )
+
+    def _score(self, work: Pass, loss_name: str, output: object) -> None:
+        tensor = first_tensor(output)
+        if tensor is None or not tensor.is_floating_point() or private.is_transformed(tensor):
+            return
+        work.scored = True
+        name = f"{loss_name}_output_0"
+        if tensor.numel() != 1:
+            tensor = private.local(tensor.detach()).float().mean()
+        self._context.devices.read_scalar(work, tensor, lambda step, value: step.add_criterion(name, value))
+
+    def _layer_names(self, module: torch.nn.Module) -> dict[int, str]:
+        if not self._context.run.recorder.catalog.wants_activations:
+            return {}
+        if private.is_compiled(module):
+            warn_once(
+                "compiled model", "a compiled model's inputs and outputs are recorded, but not its layers'"
+            )
+        return self._context.models.layer_names(module)
+
+
+def _inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
+    return [*enumerate(args), *kwargs.items()]
+
+
+def _describe_batch(work: Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    work.labelled = work.parts > max(len(args) + len(kwargs), 1)
+    if not work.sizes:
+        tensor = first_tensor(args)
+        tensor = first_tensor(kwargs) if tensor is None else tensor
+        # A vector of floats is one sample's features; one of integers is a batch of ids.
+        if tensor is not None and tensor.ndim > tensor.is_floating_point():
+            work.sizes = [(False, tensor.size(0))]
+
+
+def _call_site() -> Hashable:
+    """The line of the program that called the model."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("otel_ml.", "torch.")):
+        frame = frame.f_back
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)

@@ -1,0 +1,177 @@
+"""Which modules are models, which model each belongs to, and what its tensors are called.
+
+Nothing here keeps a module alive or is stored on one, so models are freed, copied and pickled as before.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch.nn import Module
+
+from otel_ml.adapters.pytorch import private
+
+Value = TypeVar("Value")
+Named = list[tuple[str, torch.Tensor]]
+
+_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+_BARE_CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict)
+
+
+class ByIdentity(Generic[Value]):
+    """A weak dictionary that never calls its keys' `__eq__` or `__hash__`, which users override."""
+
+    def __init__(self, on_death: Callable[[Value], None] = lambda value: None) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], Value]] = {}
+        self._on_death = on_death
+
+    def get(self, key: object) -> Value | None:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry is not None and entry[0]() is key else None
+
+    def set(self, key: object, value: Value) -> Value:
+        entries, on_death, identity = self._entries, self._on_death, id(key)
+
+        def forget(_: object) -> None:
+            entries.pop(identity, None)
+            on_death(value)
+
+        entries[identity] = weakref.ref(key, forget), value
+        return value
+
+    def items(self) -> list[tuple[Any, Value]]:
+        return [(key, value) for ref, value in self._entries.copy().values() if (key := ref()) is not None]
+
+
+def unwrapped(module: Module) -> Module:
+    while (
+        inner := module.module if isinstance(module, _PARALLEL) else private.compiled_inside(module)
+    ) is not None:
+        module = inner
+    return module
+
+
+def is_loss(module: Module) -> bool:
+    name = type(module).__name__
+    return private.is_loss(module) or name.endswith(("Loss", "Criterion"))
+
+
+def has_weights(module: Module) -> bool:
+    if next(module.parameters(), None) is not None:
+        return True
+    return isinstance(module, torch.jit.ScriptModule) or private.has_packed_weights(module)
+
+
+class Models:
+    def __init__(self) -> None:
+        self._labels: ByIdentity[str] = ByIdentity()
+        self._watched: ByIdentity[bool] = ByIdentity()
+        self._parents: ByIdentity[weakref.ref[Module]] = ByIdentity()
+        self._owners: ByIdentity[bool] = ByIdentity()  # Modules that were seen to get a parameter.
+        self._wholes: ByIdentity[weakref.ref[Module]] = ByIdentity()
+        self._layer_owners: dict[str, str] = {}
+
+    def note_child(self, parent: Module, child: Module | None) -> None:
+        """From PyTorch's registration hook. It finds the model when only its parts are seen to be called."""
+        if child is not None and self._parent(child) is None:
+            self._parents.set(child, weakref.ref(parent))
+
+    def note_parameter(self, owner: Module, parameter: object) -> None:
+        self._owners.set(owner, True)
+
+    def watch(self, module: Module, name: str | None) -> None:
+        module = unwrapped(module)
+        self._watched.set(module, True)
+        self._wholes = ByIdentity()
+        if name is not None:
+            self._labels.set(module, name)
+        self.label(module)
+
+    def watched(self) -> list[Module]:
+        return [module for module, _ in self._watched.items()]
+
+    def whole(self, module: Module) -> Module:
+        """The model that `module` is, or is part of."""
+        known = self._wholes.get(module)
+        whole = known() if known is not None else None
+        if whole is None:
+            whole = self._find_whole(unwrapped(module))
+            self._wholes.set(module, weakref.ref(whole))
+        return whole
+
+    def label(self, whole: Module) -> str:
+        """Its class's name. A second model of the same class, while the first lives, is `Net#2`."""
+        label = self._labels.get(whole)
+        if label is None:
+            taken = {label for _, label in self._labels.items()}
+            name = (
+                getattr(whole, "original_name", None) if isinstance(whole, torch.jit.ScriptModule) else None
+            )
+            name = name or (getattr(type(whole), "cls_to_become", None) or type(whole)).__name__
+            candidates = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
+            label = self._labels.set(whole, next(each for each in candidates if each not in taken))
+        return label
+
+    def parameters(self, modules: Iterable[Module]) -> Named:
+        """Of the models that these modules belong to, by smdebug's names. A shared parameter comes once."""
+        named: dict[int, tuple[str, torch.Tensor]] = {}
+        for whole in {id(whole): whole for whole in map(self.whole, modules)}.values():
+            label = self.label(whole)
+            for path, parameter in whole.named_parameters():
+                named.setdefault(id(parameter), (f"{label}_{_plain(path)}", parameter))
+        return list(named.values())
+
+    def optimized_by(self, optimizer: torch.optim.Optimizer) -> Named:
+        """A tensor that belongs to no model that we know is named by its place in the optimizer."""
+        wanted = [each for group in optimizer.param_groups for each in group["params"]]
+        names = {id(each): name for name, each in self.parameters(whole for whole, _ in self._labels.items())}
+        if unknown := {id(each) for each in wanted} - names.keys():
+            owners = [
+                m for m, _ in self._owners.items() if any(id(p) in unknown for p in m.parameters(False))
+            ]
+            names |= {id(each): name for name, each in self.parameters(owners)}
+        kind = type(optimizer).__name__
+        return [(names.get(id(each)) or f"{kind}_param_{index}", each) for index, each in enumerate(wanted)]
+
+    def layer_names(self, module: Module) -> dict[int, str]:
+        """smdebug's names for a model's modules: the class's for the whole, and its path for each part."""
+        whole = self.whole(module)
+        label = self.label(whole)
+        names = {}
+        for path, layer in whole.named_modules():
+            name = _plain(path)
+            if name and self._layer_owners.setdefault(name, label) != label:
+                name = f"{label}_{name}"
+            names[id(layer)] = name or label
+        return names | {id(module): names.get(id(unwrapped(module)), label)}
+
+    def _find_whole(self, module: Module) -> Module:
+        def containing(candidates: Iterable[Module]) -> Iterator[Module]:
+            return (each for each in candidates if any(part is module for part in each.modules()))
+
+        if (watched := next(containing(self.watched()), None)) is not None:
+            return watched
+        known = [whole for whole, _ in self._labels.items()]
+        candidates = [module, *containing([*self._ancestors(module), *known])]
+        # The smallest that has all the parameters: a wrapper adds none, and so does not give the name.
+        return max(candidates, key=lambda each: sum(1 for _ in each.parameters()))
+
+    def _ancestors(self, module: Module) -> list[Module]:
+        ancestors: list[Module] = []
+        while (parent := self._parent(module)) is not None and not any(parent is each for each in ancestors):
+            ancestors.append(module := parent)
+        return [each for each in ancestors if type(each) not in _BARE_CONTAINERS and unwrapped(each) is each]
+
+    def _parent(self, module: Module) -> Module | None:
+        parent = self._parents.get(module)
+        return parent() if parent is not None else None
+
+
+def _plain(path: str) -> str:
+    if not path.startswith("_") and "._" not in path:
+        return path
+    return ".".join(part for part in path.split(".") if part not in private.WRAPPER_NAMES)

@@ -1,0 +1,153 @@
+"""Every use of PyTorch's private API. Each is looked for first, and has a fallback or a warning."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from otel_ml._faults import warn_once
+from otel_ml.adapters.base import Patches
+
+_eval_frame: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+
+
+def _or_else(owner: object, name: str, answer: object) -> Callable[..., Any]:
+    return getattr(owner, name, lambda *args: answer)
+
+
+# True in code that Dynamo is tracing. It folds the call, so that the rest of a wrapper is never seen.
+tracing: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+
+_frame_callback = _or_else(_eval_frame, "get_eval_frame_callback", None)
+_graph_task = _or_else(torch._C, "_current_graph_task_id", -1)
+_forward_grad_enabled = _or_else(torch._C, "_is_fwd_grad_enabled", True)
+_jit_tracing = _or_else(torch._C, "_is_tracing", False)
+_wrapped_by_functorch = _or_else(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", False)
+_dispatch_modes = _or_else(torch._C, "_len_torch_dispatch_stack", 0)
+
+
+def missing(what: str, effect: str) -> None:
+    warn_once(what, f"torch {torch.__version__} has no {what}, so {effect}")
+
+
+def hide_from_dynamo(function: Callable[..., Any], *, callees_too: bool) -> None:
+    """Never compile this function's frame.
+
+    A wrapper shared by all modules would otherwise use up the recompile limit, and leave the rest eager.
+    """
+    if hasattr(_eval_frame, "set_code_exec_strategy"):
+        action = _eval_frame._FrameAction
+        strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
+        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    elif hasattr(_eval_frame, "skip_code"):
+        _eval_frame.skip_code(function.__code__)
+
+
+# Before torch 2.7 a frame's callees cannot be hidden with it, so Dynamo is switched off by hand.
+pause_dynamo: Callable[[Any], Any] | None = (
+    None if hasattr(_eval_frame, "set_code_exec_strategy") else getattr(_eval_frame, "set_eval_frame", None)
+)
+
+
+def keep_dynamo_shortcut(patches: Patches, original: object, wrapper: object) -> None:
+    """Dynamo steps over `Module.__call__` only if it is the function that Dynamo met when it was imported."""
+
+    def point(old: object, new: object) -> None:
+        for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
+            module: Any = sys.modules.get(name)
+            if getattr(module, "unpatched_nn_module_call", None) is old:
+                module.unpatched_nn_module_call = new
+
+    point(original, wrapper)
+    patches.on_undo(lambda: point(wrapper, original))
+
+
+def in_compiled_code() -> bool:
+    """Between two graphs of a compiled function."""
+    return _frame_callback() is not None
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Inside `vmap` or `grad`, a tensor has no values to read."""
+    return bool(_wrapped_by_functorch(tensor))
+
+
+def not_for_real() -> bool:
+    """Whether a call is only being traced or recomputed, and so is no work of the program's loop."""
+    if _graph_task() != -1 or torch.compiler.is_compiling() or _jit_tracing():
+        return True
+    return bool(_dispatch_modes()) and _faking()
+
+
+def _faking() -> bool:
+    key = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)
+    return key is not None and _or_else(torch._C, "_get_dispatch_mode", None)(key) is not None
+
+
+def tracks_gradients() -> bool:
+    """Also inside an autograd Function, where reentrant checkpointing runs its first pass without them."""
+    return torch.is_grad_enabled() or not (_forward_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def loader_iterator_class() -> type | None:
+    return getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
+
+
+def is_loss(module: torch.nn.Module) -> bool:
+    return isinstance(module, getattr(torch.nn.modules.loss, "_Loss", ()))
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """One of the copies that DataParallel runs, each on a thread."""
+    return bool(vars(module).get("_is_replica"))
+
+
+def compiled_inside(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module that `torch.compile` wrapped."""
+    inner: torch.nn.Module | None = vars(module).get("_modules", {}).get("_orig_mod")
+    return inner
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return compiled_inside(module) is not None or vars(module).get("_compiled_call_impl") is not None
+
+
+# What wrappers put into the names of a model's parts.
+WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+def has_packed_weights(module: torch.nn.Module) -> bool:
+    """Quantized layers keep their weights outside `parameters()`."""
+    return any(
+        "_packed_params" in vars(each) or "_packed_params" in each._modules for each in module.modules()
+    )
+
+
+def was_built(optimizer_class: type[torch.optim.Optimizer]) -> bool:
+    """The first instance of a class marks its `step`."""
+    return bool(getattr(optimizer_class.step, "hooked", False))
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    """As a tensor on its device: `get_scale` would wait for it."""
+    scale: torch.Tensor | None = getattr(scaler, "_scale", None)
+    return scale
+
+
+def norm_function() -> tuple[object, str] | None:
+    """What `clip_grad_norm_` calls, which is reached however and whenever that was imported."""
+    module = torch.nn.utils.clip_grad
+    return (module, "_get_total_norm") if hasattr(module, "_get_total_norm") else None
+
+
+def version(tensor: torch.Tensor) -> int:
+    """It grows with each change in place."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's own part: anything done to the whole may be a collective."""
+    return getattr(tensor, "_local_tensor", tensor)

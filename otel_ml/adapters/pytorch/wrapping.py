@@ -1,0 +1,88 @@
+"""Wrappers that report a call's start and end, and that `torch.compile` cannot tell are there."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from otel_ml._faults import contain
+from otel_ml.adapters.base import Patches
+from otel_ml.adapters.pytorch import private
+from otel_ml.adapters.pytorch.private import tracing
+
+if TYPE_CHECKING:
+    from otel_ml.adapters.pytorch.forward import Inside
+
+# Called with a call's result, or None, and with its error, or None.
+End = Callable[[Any, BaseException | None], None]
+# Called with a call's arguments and keywords. None leaves the call alone.
+Begin = Callable[[tuple[Any, ...], dict[str, Any]], End | None]
+
+
+class Nesting(threading.local):
+    """What this thread is in the middle of. A wrapper restores it, however its call ends."""
+
+    mute = False  # Calls of modules are of no interest.
+    busy = False  # Nothing is: it is loading data, saving, or in a backward pass.
+    inside: Inside | None = None  # The model that is running, if the modules within it are looked at.
+    updating = False
+
+
+def unseen(action: Callable[..., Any], first: Any, second: Any) -> Any:
+    """Run our own code where neither Dynamo nor the program can meet it, or its errors."""
+    paused = private.pause_dynamo(None) if private.pause_dynamo is not None else None
+    try:
+        return action(first, second)
+    except Exception as error:
+        contain(error, "watching PyTorch")
+        return None
+    finally:
+        if private.pause_dynamo is not None:
+            private.pause_dynamo(paused)
+
+
+private.hide_from_dynamo(unseen, callees_too=True)
+
+
+def wrap(
+    original: Callable[..., Any], begin: Begin, nesting: Nesting, patches: Patches
+) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if tracing() or nesting.busy or not patches.active:
+            return original(*args, **kwargs)
+        before = nesting.mute, nesting.inside, nesting.updating
+        end = None
+        try:
+            end = unseen(begin, args, kwargs)
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            if end is not None:
+                unseen(end, None, error)
+            raise
+        else:
+            if end is not None:
+                unseen(end, result, None)
+            return result
+        finally:
+            nesting.mute, nesting.inside, nesting.updating = before
+            nesting.busy = False
+
+    private.hide_from_dynamo(wrapper, callees_too=False)
+    return wrapper
+
+
+def wrap_module_call(original: Callable[..., Any], begin: Begin, nesting: Nesting, patches: Patches) -> Any:
+    """Nearly all calls come from within a model, and must cost next to nothing."""
+    reported = wrap(original, begin, nesting, patches)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if tracing() or nesting.mute:
+            return original(*args, **kwargs)
+        return reported(*args, **kwargs)
+
+    private.hide_from_dynamo(wrapper, callees_too=False)
+    return wrapper

@@ -1,0 +1,278 @@
+"""Recording by hand. This is the hot path: before `init` it does nothing, and after it only stamps."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+from otel_ml._faults import contain
+from otel_ml.collections import ModeKeys, as_mode
+from otel_ml.recording import active
+from otel_ml.telemetry.stamps import MAX_PHASES, MAX_STAMPS, code_of, fold, now
+
+if TYPE_CHECKING:
+    from otel_ml.recording.run import MarkedStep
+
+__all__ = ["phase", "save_scalar", "save_tensor", "step", "steps"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Batch = TypeVar("Batch")
+
+_MODES: dict[object, str] = {key: mode.name.lower() for mode in ModeKeys for key in (mode, mode.name.lower())}
+_current = active.step.get
+
+
+def _mode(mode: ModeKeys | str) -> str:
+    return _MODES[as_mode(mode)]
+
+
+def _begin(mode: str, iterating: bool = False) -> MarkedStep | None:
+    run = active.run
+    if run is None or (active.compiling is not None and active.compiling()):
+        return None
+    try:
+        return run.begin(mode, iterating=iterating)
+    except Exception as error:
+        contain(error, "beginning a step")
+        return None
+
+
+def _end(step: MarkedStep | None, failure: type[BaseException] | None, counts: bool = True) -> None:
+    if step is not None:
+        try:
+            step.run.end(step, failure, counts=counts)
+        except Exception as error:
+            contain(error, "ending a step")
+
+
+class StepMarker:
+    """What `step` returns. One may be entered from several threads or tasks at once."""
+
+    __slots__ = ("_entered", "_mode")
+
+    def __init__(self, mode: str) -> None:
+        self._mode = mode
+        self._entered: list[tuple[MarkedStep | None, bool]] = []
+
+    def __enter__(self) -> None:
+        step = _begin(self._mode)
+        self._entered.append(
+            (step, True) if step is not None else (_current() if active.run else None, False)
+        )
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        entered = self._entered
+        entry = entered[-1]
+        if len(entered) > 1:
+            current = _current()
+            entry = next((each for each in entered[::-1] if each[0] is current), entry)
+        entered.remove(entry)
+        if entry[1]:
+            _end(entry[0], kind)
+
+    def __call__(self, function: Function) -> Function:
+        from otel_ml.recording.decorating import around_whole
+
+        return around_whole(function, lambda: StepMarker(self._mode))
+
+
+@overload
+def step(mode: ModeKeys | str = "train") -> StepMarker: ...
+@overload
+def step(mode: Function) -> Function: ...
+def step(mode: Any = "train") -> Any:
+    """Mark one step, as a context manager or as a decorator of a function, coroutine or generator.
+
+    `mode` is "train", "eval" or "predict". From then on, that mode's steps are not found automatically.
+    """
+    if mode.__class__ is str and mode in _MODES:
+        return StepMarker(mode)
+    return StepMarker("train")(mode) if callable(mode) else StepMarker(_mode(mode))
+
+
+class PhaseMarker:
+    """What `phase` returns. It holds no state, so one serves every use of its name."""
+
+    __slots__ = ("_closing", "_opening")
+
+    def __init__(self, name: str) -> None:
+        self._opening = code_of(name)
+        self._closing = ~self._opening
+
+    def __enter__(self) -> None:
+        if active.run is None or (active.compiling is not None and active.compiling()):
+            return
+        step = _current()
+        if step is None or step.end:
+            _outside_a_step("phase_begins", self._opening)
+        else:
+            step.stamps += (self._opening, now())
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if active.run is None or (active.compiling is not None and active.compiling()):
+            return
+        step = _current()
+        if step is None or step.end:
+            _outside_a_step("phase_ends", self._opening)
+        else:
+            stamps = step.stamps
+            stamps += (self._closing, now())
+            if len(stamps) > MAX_STAMPS:
+                fold(stamps)
+
+    def __call__(self, function: Function) -> Function:
+        from otel_ml.recording.decorating import around_each_turn
+
+        return around_each_turn(function, self)
+
+
+def _outside_a_step(event: str, code: int) -> None:
+    try:
+        if (run := active.run) is not None:
+            getattr(run, event)(code)
+    except Exception as error:
+        contain(error, "marking a phase")
+
+
+_phases: dict[str, PhaseMarker] = {}
+_DATA = PhaseMarker("data")
+
+
+@overload
+def phase(name: str) -> PhaseMarker: ...
+@overload
+def phase(name: Function) -> Function: ...
+def phase(name: Any) -> Any:
+    """Mark a part of the current step, as a context manager or a decorator.
+
+    Where phases nest, the time is the innermost one's. What lies outside them all is shown as `other`.
+    """
+    if active.compiling is not None and active.compiling():
+        return _DATA  # Any marker will do, since none acts here.
+    try:
+        return _phases[name]
+    except (KeyError, TypeError):
+        if callable(name):
+            return phase(name.__name__)(name)
+        marker = PhaseMarker(str(name).encode(errors="replace").decode()[:100] or "unnamed")
+        if isinstance(name, str) and len(_phases) < MAX_PHASES:
+            _phases[name] = marker
+        return marker
+
+
+class Steps(Generic[Batch]):
+    """What `steps` returns: as long as the batches, and as often iterable, by `for` or `async for`."""
+
+    def __init__(self, batches: Iterable[Batch] | AsyncIterable[Batch], mode: str) -> None:
+        self._batches: Any = batches
+        self._mode = mode
+        self._iterator: Iterator[Batch] | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._iterator is not None:
+            yield from self._iterator
+            return
+        yield from self._iterate()
+
+    def __next__(self) -> Batch:
+        self._iterator = self._iterator or self._iterate()
+        return next(self._iterator)
+
+    def _iterate(self) -> Iterator[Batch]:
+        iterator = None
+        while True:
+            with _Fetch(self._mode) as step:
+                iterator = iter(self._batches) if iterator is None else iterator
+                batch = next(iterator, _END)
+                step.counts = batch is not _END
+            if batch is _END:
+                return
+            handed = [batch]
+            del batch  # The program may free a batch before it asks for the next, and we must not keep it.
+            try:
+                yield handed.pop()
+            finally:
+                _end(step.step, None)
+
+    async def __aiter__(self) -> AsyncIterator[Batch]:
+        iterator = aiter(self._batches)
+        while True:
+            with _Fetch(self._mode) as step:
+                batch = await anext(iterator, _END)
+                step.counts = batch is not _END
+            if batch is _END:
+                return
+            handed = [batch]
+            del batch
+            try:
+                yield handed.pop()
+            finally:
+                _end(step.step, None)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __bool__(self) -> bool:
+        return True
+
+
+_END: Any = object()
+
+
+class _Fetch:
+    """Begins a step with the wait for its batch. If there is none left, it was no step."""
+
+    __slots__ = ("counts", "step")
+
+    def __init__(self, mode: str) -> None:
+        self.step, self.counts = _begin(mode, iterating=True), True
+
+    def __enter__(self) -> _Fetch:
+        _DATA.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        _DATA.__exit__(None, None, None)
+        step = self.step
+        if step is not None and self.counts:
+            try:
+                step.run.number(step, step.mode)
+            except Exception as failure:
+                contain(failure, "beginning a step")
+        if kind is not None or not self.counts:
+            _end(step, kind, self.counts)
+
+
+def steps(batches: Iterable[Batch] | AsyncIterable[Batch], mode: ModeKeys | str = "train") -> Steps[Batch]:
+    """Make each turn of a loop a step, with the wait for its batch as the phase `data`."""
+    return Steps(batches, _mode(mode))
+
+
+def save_scalar(name: str, value: object) -> None:
+    """Record a number, or a tensor of one element, for the current step; between steps, for the last one."""
+    run = active.run
+    if run is not None and not (active.compiling is not None and active.compiling()):
+        try:
+            run.save_scalar(name, value)
+        except Exception as error:
+            contain(error, "saving a scalar")
+
+
+def save_tensor(name: str, array: object, collection: str | None = None) -> None:
+    """Record an array's distribution. Call it on every step if you like: it is read only when one is due.
+
+    The values themselves are saved only if `init` chose its collection, or a regex that finds its name.
+    """
+    run = active.run
+    if run is not None and not (active.compiling is not None and active.compiling()):
+        try:
+            run.save_tensor(name, array, collection)
+        except Exception as error:
+            contain(error, "saving a tensor")

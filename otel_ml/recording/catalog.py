@@ -1,0 +1,204 @@
+"""The run's collections: which tensors belong where, and what is made of each, and when."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from otel_ml._faults import warn_once
+from otel_ml.collections import (
+    DEFAULT_PYTORCH_COLLECTIONS,
+    PYTORCH_REGEXES,
+    Collection,
+    CollectionManager,
+    ModeKeys,
+    ReductionConfig,
+    SaveConfigMode,
+)
+from otel_ml.collections import CollectionKeys as Keys
+from otel_ml.recording.lane import CHOSEN, RUN, Lane
+from otel_ml.settings import Settings
+from otel_ml.telemetry import instruments
+from otel_ml.telemetry.step import OPTIMIZER_PREFIX
+
+MAX_TENSORS = 100_000
+MAX_COLLECTIONS = 1000
+FROM_SUMMARY = ("min", "max", "mean", "std", "l2")  # The reductions that need no pass of their own.
+
+_ALWAYS_RECORDED = {Keys.WEIGHTS, Keys.BIASES, Keys.GRADIENTS, Keys.LOSSES}
+
+# For each mode that a step may turn out to have, the schedules that would then pick it.
+Look = Sequence[tuple[str, frozenset[str]]]
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """What one collection does with its tensors."""
+
+    name: str
+    instrument: instruments.Instrument
+    schedules: dict[str, str]  # By mode.
+    measured: bool  # It has metrics: no View drops it.
+    histogram: bool
+    filed: bool  # It goes into the event files.
+    raw: bool
+    shape: bool
+    reductions: tuple[str, ...]
+    from_summary: bool  # Its reductions are the default ones, over finite values.
+
+    def due(self, look: Look) -> bool:
+        return any(self.schedules[mode] in due for mode, due in look)
+
+
+class Catalog:
+    def __init__(self, settings: Settings, dropped: Callable[[instruments.Instrument], bool]) -> None:
+        self._settings, self._dropped = settings, dropped
+        self._manager = CollectionManager()
+        self._uses: dict[str, Use] = {}
+        self._patterns: list[Collection] = []  # Those whose members the user described.
+        self._routes: dict[tuple[str, str | None], tuple[Use, ...]] = {}
+        self._lock = threading.RLock()
+        self._changed = True
+
+        chosen = {collection.name: copy.deepcopy(collection) for collection in settings.collections}
+        if settings.include_regex:
+            chosen.setdefault(Keys.DEFAULT, Collection(Keys.DEFAULT)).include(settings.include_regex)
+        self._chosen = set(chosen)
+        self._own_schedules = {name: copy.deepcopy(each.save_config) for name, each in chosen.items()}
+        for name in (*sorted(DEFAULT_PYTORCH_COLLECTIONS), *chosen):
+            if name not in self._uses:
+                self._add(chosen.get(name) or Collection(name))
+        self._narrowed = {each.name for each in self._patterns} & _ALWAYS_RECORDED - {Keys.LOSSES}
+        self.wants_activations = bool(
+            self._patterns or self._chosen & {Keys.INPUTS, Keys.OUTPUTS, Keys.LAYERS}
+        )
+        self.wants_optimizer = bool(self._patterns or Keys.OPTIMIZER_VARIABLES in self._chosen)
+
+    def lane(self, mode: str) -> Lane:
+        run_wide = self._settings.save_config.for_mode(mode) if self._settings.save_config else None
+        schedules: dict[str, SaveConfigMode | None] = {RUN: run_wide}
+        for use in list(self._uses.values()):
+            key = use.schedules[mode]
+            own = self._own_schedules.get(key)
+            schedules.setdefault(key, own.for_mode(mode) if own else None)
+        return Lane(schedules)
+
+    def route(self, name: str, home: str) -> tuple[Use, ...]:
+        """The collections of a tensor that an adapter found. `home` says what kind of tensor it is."""
+        route = self._routes.get((name, home))
+        if route is None:
+            recorded = (home in _ALWAYS_RECORDED or home in self._chosen) and home not in self._narrowed
+            route = self._remember((name, home), [home] if recorded else [])
+        return route
+
+    def route_by_hand(self, name: str, collection: str | None) -> tuple[Use, ...]:
+        """The collections of a tensor that the user saved. It always has one."""
+        key = name, None if collection is None else f"\0{collection}"
+        route = self._routes.get(key)
+        if route is None:
+            with self._lock:
+                if collection is not None and collection not in self._uses:
+                    if len(self._uses) >= MAX_COLLECTIONS:
+                        warn_once(
+                            "collections", f"there are over {MAX_COLLECTIONS} collections; no more are made"
+                        )
+                        return ()
+                    self._add(Collection(collection))
+                homes = [collection] if collection is not None else self._found_by_any_regex(name)
+                route = self._remember(key, homes)
+        return route
+
+    def use(self, collection: str) -> Use:
+        return self._uses[collection]
+
+    def sees_every_gradient(self, look: Look) -> bool:
+        use = self._uses[Keys.GRADIENTS]
+        return use.measured and use.due(look) and Keys.GRADIENTS not in self._narrowed
+
+    def list_member(self, collection: str, name: str) -> None:
+        members = self._manager.collections[collection].tensor_names
+        if name not in members:
+            with self._lock:
+                members.add(name)
+                self._changed = True
+                if name.startswith(OPTIMIZER_PREFIX):
+                    self._keep_optimizer_apart()
+
+    def copy(self) -> CollectionManager:
+        with self._lock:
+            return CollectionManager.from_json(self._manager.to_json())
+
+    def copy_if_changed(self) -> CollectionManager | None:
+        with self._lock:
+            changed, self._changed = self._changed, False
+            return self.copy() if changed else None
+
+    def _add(self, collection: Collection) -> None:
+        name, chosen = collection.name, collection.name in self._chosen
+        built_in = [".*"] if name == Keys.ALL and chosen else PYTORCH_REGEXES.get(name, [])
+        if not collection.include_regex and not collection.tensor_names:
+            collection.include_regex = built_in
+        own_regex = collection.include_regex != PYTORCH_REGEXES.get(name, [])
+        if own_regex or (collection.tensor_names and name not in _ALWAYS_RECORDED):
+            self._patterns.append(copy.deepcopy(collection))
+        if collection.save_config is None:
+            collection.save_config = copy.deepcopy(self._settings.save_config)
+        elif self._settings.save_config is not None:
+            collection.save_config.merge_default_save_config(self._settings.save_config)
+        if collection.reducible and collection.reduction_config is None:
+            collection.reduction_config = copy.deepcopy(self._settings.reduction_config)
+        self._uses[name] = self._use_of(collection)
+        self._manager.add(collection)
+        self._changed = True
+
+    def _use_of(self, collection: Collection) -> Use:
+        name, chosen = collection.name, collection.name in self._chosen
+        config: ReductionConfig | None = collection.reduction_config if collection.reducible else None
+        instrument = instruments.of_collection(collection)
+        measured = collection.reducible and not self._dropped(instrument)
+        filed = chosen or name == Keys.LOSSES or (not self._chosen and (measured or not collection.reducible))
+        whole = not collection.reducible or (chosen and (config is None or config.save_raw_tensor))
+        return Use(
+            name=name,
+            instrument=instrument,
+            schedules={mode.name.lower(): self._schedule_of(name, mode, filed) for mode in ModeKeys},
+            measured=measured,
+            histogram=measured and collection.histogrammed,
+            filed=filed,
+            raw=filed and whole,
+            shape=filed and (config is None or config.save_shape),
+            reductions=config.names if config else FROM_SUMMARY if collection.reducible else (),
+            from_summary=config is None,
+        )
+
+    def _schedule_of(self, name: str, mode: ModeKeys, filed: bool) -> str:
+        own, run_wide = self._own_schedules.get(name), self._settings.save_config
+        if own is not None and own.for_mode(mode) is not None:
+            return name
+        return CHOSEN if self._chosen and filed and not (run_wide and run_wide.for_mode(mode)) else RUN
+
+    def _found_by_any_regex(self, name: str) -> list[str]:
+        if any(each.matches(name) for each in self._patterns if each.name != Keys.ALL):
+            return []
+        built_in = [key for key in PYTORCH_REGEXES if self._manager.collections[key].matches(name)]
+        return built_in or [Keys.DEFAULT]
+
+    def _remember(self, key: tuple[str, str | None], homes: list[str]) -> tuple[Use, ...]:
+        if len(self._routes) >= MAX_TENSORS:
+            warn_once("tensors", f"there are over {MAX_TENSORS:,} tensor names; later ones are not recorded")
+            return ()
+        members = chain(homes, (each.name for each in self._patterns if each.matches(key[0])))
+        uses = (self._uses[name] for name in dict.fromkeys(members))
+        route = self._routes[key] = tuple(use for use in uses if use.measured or use.filed)
+        return route
+
+    def _keep_optimizer_apart(self) -> None:
+        """Readers find members by regex, and would take a weight's momentum for a weight."""
+        for name in (Keys.WEIGHTS, Keys.BIASES):
+            collection = self._manager.collections[name]
+            if collection.include_regex == PYTORCH_REGEXES[name]:
+                regex = collection.include_regex[0]
+                collection.include_regex = [regex.replace("(?!gradient", f"(?!{OPTIMIZER_PREFIX}|gradient")]

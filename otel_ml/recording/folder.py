@@ -1,0 +1,106 @@
+"""What goes to the run folder directly: the step table, and the event files of steps that are due."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from otel_ml.collections import CollectionKeys, as_mode
+from otel_ml.recording.catalog import Catalog, Use
+from otel_ml.recording.measuring import Due, reductions
+from otel_ml.store.table import StepBlock
+from otel_ml.store.writer import RunWriter
+from otel_ml.telemetry.identity import Identity
+from otel_ml.telemetry.outbox import Outbox
+from otel_ml.telemetry.step import LOSS, Step
+
+DEFAULT_PARENT = "otel-ml-runs"
+QUEUE_BYTES = 256 * 2**20
+_RECORD_BYTES = 1000  # Roughly what a tensor's summary, or a step's row, holds of the queue.
+
+
+class Folder:
+    """Writes on its own thread. Nothing is dropped to keep up: with the queue full, the caller waits."""
+
+    def __init__(self, path: str, identity: Identity, catalog: Catalog, upload_timeout: float) -> None:
+        self.writer = RunWriter.shared(
+            path,
+            run_id=identity.run_id,
+            launch=identity.launch,
+            worker=identity.worker,
+            num_workers=identity.world_size,
+            upload_timeout=upload_timeout,
+        )
+        self.writer.start()
+        self.outbox = Outbox(f"the run folder {path}", QUEUE_BYTES, lossless=True)
+        self._catalog = catalog
+
+    @staticmethod
+    def default_path(working_directory: str, identity: Identity) -> str:
+        return os.path.join(working_directory, DEFAULT_PARENT, identity.run_id)
+
+    def append(self, block: StepBlock) -> None:
+        rows = len(block.steps)
+        self.outbox.put(partial(self.writer.append_steps, block), items=rows, size=(rows + 1) * _RECORD_BYTES)
+
+    def write_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
+        self.outbox.put(partial(self.writer.write_hyperparameters, dict(hyperparameters)))
+
+    def write_collections(self) -> None:
+        if (manager := self._catalog.copy_if_changed()) is not None:
+            self.outbox.put(partial(self.writer.write_collections, manager))
+
+    def file(self, step: Step, time: int, due: Due, charge: Callable[[int], None]) -> None:
+        tensors, shapes, summaries = {}, {}, {}
+        reduced: dict[str, dict[str, float]] = {}
+        for reading, use in due:
+            name = reading.name
+            self._catalog.list_member(use.name, name)
+            if reading.summary is not None and use.measured:
+                summaries[name] = reading.summary
+            if use.raw and reading.raw is not None:
+                tensors[name] = reading.raw
+            if use.shape:
+                shapes[name] = reading.shape
+            if use.filed and not (use.from_summary and name in tensors):
+                reduced[name] = {**reduced.get(name, {}), **reductions(reading, use)}
+        for name, value, uses in self._scalar_tensors(step):
+            for use in uses:
+                if use.filed and use.schedules[step.mode] in step.due:
+                    self._catalog.list_member(use.name, name)
+                    tensors.setdefault(name, value)
+        if tensors or reduced or shapes or summaries:
+            self.write_collections()  # First, so that a live reader never finds a tensor with no collection.
+            place = as_mode(step.mode), step.number, step.global_number, time
+            write = partial(
+                self.writer.write_step,
+                *place,
+                tensors=tensors,
+                reductions=reduced,
+                shapes=shapes,
+                summaries=summaries,
+            )
+            size = sum(array.nbytes for array in tensors.values()) + (len(due) + 1) * _RECORD_BYTES
+            self.outbox.put(write, size=size, charge=charge)
+
+    def close(self) -> None:
+        self.outbox.put(self.writer.close, items=0)
+        self.outbox.close()
+
+    def _scalar_tensors(self, step: Step) -> Iterator[tuple[str, Any, tuple[Use, ...]]]:
+        """The losses and the user's scalars, under the names and in the shapes that smdebug gives them."""
+        returned: dict[str, list[float]] = {}
+        for name, value in step.criteria:
+            returned.setdefault(name, []).append(value)
+        if not returned and LOSS in step.sums and LOSS not in step.saved:
+            returned["loss_output_0"] = [step.sums[LOSS]]
+        for name, values in returned.items():
+            mean = np.array(sum(values) / len(values))
+            yield name, mean, self._catalog.route(name, CollectionKeys.LOSSES)
+        for name, value in step.saved.items():
+            home = CollectionKeys.LOSSES if name == LOSS else CollectionKeys.METRICS
+            yield f"scalar/{name}", np.array([value]), self._catalog.route_by_hand(f"scalar/{name}", home)

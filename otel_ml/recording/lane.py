@@ -1,0 +1,53 @@
+"""One mode's steps: their numbers, and which of them are due for tensors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from otel_ml.collections import SaveConfigMode
+from otel_ml.recording.budget import SUMMARY_INTERVAL
+
+# A schedule is named after its collection. These two have names that no collection can have.
+RUN = ""  # The user's `save_interval`, or else the budget's.
+CHOSEN = "\0"  # For what is saved raw with no interval given. The user asked for it, so it is not thinned.
+
+_EARLY_STEPS = frozenset({0, 2, 10, 30})  # So that a short run shows a trend.
+_NOT_DUE: frozenset[str] = frozenset()
+
+
+class Lane:
+    def __init__(self, schedules: dict[str, SaveConfigMode | None]) -> None:
+        """None stands for the default schedule."""
+        self._schedules = schedules
+        self.paced = schedules[RUN] is None
+        self.by_hand = False  # The user marks this mode's steps, so adapters do not count them.
+        self.take_number = itertools.count().__next__  # Atomic, unlike `+= 1`.
+        self.upcoming = 0
+        self.set_interval(SUMMARY_INTERVAL)
+
+    def set_interval(self, interval: int) -> None:
+        """The budget's interval. It applies only if the user set none."""
+        self.interval = interval
+        strides, listed = [], set()
+        for key, schedule in self._schedules.items():
+            strides.append(schedule.save_interval if schedule else self._default_interval(key))
+            listed |= set(schedule.save_steps if schedule else _EARLY_STEPS)
+        # A step can be due only if it is listed or a multiple of the stride: the hot path's quick test.
+        self.stride, self.listed = math.gcd(*strides), frozenset(listed)
+
+    def due(self, number: int) -> frozenset[str]:
+        """The schedules that pick this step."""
+        if number % self.stride and number not in self.listed:
+            return _NOT_DUE
+        return frozenset(
+            key for key, schedule in self._schedules.items() if self._picks(key, schedule, number)
+        )
+
+    def _picks(self, key: str, schedule: SaveConfigMode | None, number: int) -> bool:
+        if schedule is not None:
+            return schedule.should_save_step(number)
+        return number in _EARLY_STEPS or number % self._default_interval(key) == 0
+
+    def _default_interval(self, key: str) -> int:
+        return self.interval if key == RUN else SUMMARY_INTERVAL

@@ -1,0 +1,406 @@
+"""Find the steps of a loop that nobody marked, from what an adapter sees.
+
+A pass moves through up to four places, and is a step when it leaves:
+
+    work     the pass under way
+    held     passes that ended with no backward: inference, unless a backward pass claims them
+    pending  passes with a backward, waiting for their update
+    done     an updated step, which another optimizer may yet join
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
+from otel_ml.recording import verdicts
+from otel_ml.recording.passes import Habits, Model, Pass, Source, Updater, joined
+from otel_ml.telemetry.stamps import CHECKPOINT, DATA, OPTIMIZER, PAUSE
+from otel_ml.telemetry.step import BATCH_SIZE, EVAL, PREDICT, TRAIN, Reading, Step
+
+if TYPE_CHECKING:
+    from otel_ml.recording.catalog import Look
+    from otel_ml.recording.recorder import Recorder
+
+MAX_UNDECIDED = 1024  # Passes that may wait for a verdict,
+MAX_UNDECIDED_NS = 60 * 10**9  # and for how long.
+_MOVES_BY_HAND = 3  # Sharpness-aware training moves the weights once within a step; nobody moves them thrice.
+_MAX_SITES = 1000
+
+
+class Loop:
+    """One thread's loop; or, with a `host`, what happens inside one step that is marked by hand."""
+
+    def __init__(self, recorder: Recorder, habits: Habits, host: Step | None = None) -> None:
+        self.recorder, self.habits, self._host = recorder, habits, host
+        self.work: Pass | None = None
+        self.pending: list[Pass] = []
+        self.done: Pass | None = None
+        self.latest: Pass | None = None
+        self.updating = False
+        self.boundaries = 0  # How many steps have ended.
+        self.open_phases: list[tuple[int, int, int]] = []  # Marked by hand: code, start, `boundaries`.
+        self._held: list[Pass] = []
+        self._between: Pass | None = None  # Phases that came after a pass, and may be the next one's.
+        self._moves = 0
+        self.update_starts = 0
+
+    # What the adapter reports. Forward, backward and update are announced first, and stamped after.
+
+    def fetched(self, start: int, end: int, source: Source | None, code: int = DATA) -> Pass:
+        """A batch arrived; or with no source, time went into getting ready for one."""
+        if self.work is not None and self.work.models and not self.updating:
+            self._begin(start, source)
+        work = self.work or self._begin(start, source)
+        self.stamp(work, code, start, end)
+        if source is not None:
+            work.fetches = work.fetches + 1 if work.source is source else 1
+            work.source = source
+        return work
+
+    def exhausted(self, start: int, end: int, source: Source) -> None:
+        source.exhausted = True
+        latest = self.latest
+        if latest is None:
+            return
+        if latest is self.work and not (latest.models or latest.since or latest.has_values or self._host):
+            self.work = self.latest = None  # The data was only looked through, before any training.
+        else:
+            self.stamp(latest, DATA, start, end)
+
+    def forward(self, at: int, model: Model, *, graph: bool, training: bool, site: Hashable) -> Pass:
+        learns = graph and training
+        work = self.work
+        if work is None or (
+            work.models and not self.updating and verdicts.ends_pass(work, model, graph=graph, learns=learns)
+        ):
+            ahead = work if work is not None and work.fed and not graph else None
+            work = self._begin(at, None, wary=graph)
+            if ahead is not None:
+                work.source, work.fetches, work.parts = ahead.source, ahead.fetches - 1, ahead.parts
+        if not work.models:
+            work.site = site
+        if model not in work.models:
+            work.models += (model,)
+        work.graph |= graph
+        work.learns |= learns
+        work.resting |= not training and not work.learns and model in self.habits.training
+        return work
+
+    def backward(self, at: int) -> Pass:
+        before = self.pending[-1] if self.pending else self.done
+        work = self.work or self._begin(at, None)
+        work = self._claim_held(work)
+        if not work.models and before is not None and not work.fetches:
+            work.models = before.models  # A second backward pass through one graph.
+        self._close_gap(work)
+        work.trains = True
+        self.work, self.latest = None, work
+        self.pending.append(work)
+        if work.models and not all(model in self.habits.training for model in work.models):
+            partners = before.models if before is not None and work.shares_a_model(before.models) else ()
+            self.habits.training = (*work.models, *partners)
+        return work
+
+    def update_begins(self, at: int) -> Pass:
+        """Returns the pass whose gradients the optimizer is about to use."""
+        if not self.pending and self.work is None:
+            self._begin(at, None)
+        self.updating, self.update_starts = True, at
+        return self.pending[-1] if self.pending else self.work  # type: ignore[return-value]
+
+    def update_ends(self, at: int, updater: Updater) -> Pass:
+        self.updating = False
+        habits, passes, work = self.habits, self.pending, self.work
+        closure = bool(passes) and passes[-1].end > self.update_starts
+        habits.micro_batches = 1 if closure else max(len(passes), 1)
+        if work is not None and passes and work.models and not verdicts.serves(work, passes[-1]):
+            self._emit_inference(work, amid_training=True)
+        elif work is not None:
+            passes.append(self._claim_held(work))
+            self._close_gap(passes[-1])
+        self._resolve_held(amid_training=True)
+        step = joined(passes or [Pass(self.update_starts)], same_batch=closure)
+        self.pending, self.work, self._moves = [], None, 0
+        self.latest = step
+        self.stamp(step, OPTIMIZER, self.update_starts, at)
+        step.updaters, step.updated_at = (updater,), at
+        for model in step.models:
+            model.updater = updater
+
+        done = self.done
+        if done is not None and verdicts.takes_turns(updater, done, step):
+            updater.follows.update(done.updaters)
+            done.join(step, same_batch=True)
+        else:
+            self._emit_done()
+            self.done = done = step
+            self.boundaries += 1
+        updater.updates += 1
+        habits.last_updater, habits.by_hand, self.latest = updater, False, done
+        return done
+
+    def optimizer_made(self) -> None:
+        """A new training starts: what came before is no part of its first step."""
+        if self.updating or self._host is not None or self.latest is None:
+            return
+        if self.pending:
+            self._moves = _MOVES_BY_HAND  # They are steps of their own, unless this optimizer is next to act.
+        else:
+            self.flush()
+
+    def stamp(self, work: Pass, code: int, start: int, end: int) -> None:
+        if self._between is not None and work is self.latest:
+            work.absorb(self._between)
+            self._between = None
+        work.stamp(code, start, end)
+        if work is self.latest:
+            work.end = end
+
+    def aside(self, code: int, start: int, end: int) -> None:
+        """A checkpoint, or a phase that is marked by hand, outside any step that is."""
+        latest = self.latest
+        if latest is not None and latest.end > start:  # It was put around work that we saw.
+            latest.start = min(latest.start, max(start, latest.since or start))
+        elif latest is None or not self._continues(latest, code):
+            self._between = self._between or Pass(start)
+            self._between.stamp(code, start, end)
+            self._between.end = end
+            return
+        elif latest.source is not None and latest.source.exhausted:
+            latest.stamp(PAUSE, latest.end, start)  # The loop is over; what came since is not its time.
+        self.stamp(latest, code, start, end)
+
+    # Which tensors may be wanted, given that a pass's mode and number are not yet sure.
+
+    def look(self, work: Pass, *, first_of_step: bool = False, after_done: bool = False) -> Look:
+        """With `first_of_step`, only steps that would begin with this pass; with `after_done`, not `done`."""
+        host, look = self._host, []
+        if host is not None:
+            if host.due and not (first_of_step or after_done):
+                look.append((host.mode, host.due))
+            if host.mode != TRAIN or not work.resting:
+                return look
+        modes: tuple[str, ...] = (TRAIN,)
+        if not (work.learns or work.trains or self.updating):
+            verdict = self.habits.verdicts.get(work.site)
+            modes = (verdict,) if verdict else (TRAIN, EVAL, PREDICT)
+        for mode in modes:
+            lane = self.recorder.lane(mode)
+            if not lane.by_hand:
+                offsets = self._train_offsets(work, first_of_step) if mode == TRAIN else {0, len(self._held)}
+                for ahead in offsets - {0} if after_done else offsets:
+                    if due := lane.due(lane.upcoming + ahead):
+                        look.append((mode, due))
+        return look
+
+    def likely_mode(self, work: Pass) -> str:
+        if work.models and not (work.learns or work.trains):
+            return self.habits.verdicts.get(work.site, EVAL)
+        return TRAIN
+
+    def ran_before(self, model: Model) -> bool:
+        """Whether `model` has run in a pass that the current one may share a step with."""
+        earlier = (self.done, *self.pending[-2:], *[each for each in self._held[-1:] if each.learns])
+        return any(each is not None and model in each.models for each in earlier)
+
+    def _train_offsets(self, work: Pass, first_of_step: bool) -> set[int]:
+        after_done = int(self.done is not None)
+        earlier = len(self.pending) - (bool(self.pending) and self.pending[-1] is work)
+        offsets = set() if first_of_step else {0, after_done}
+        if first_of_step and self._held and self._held[-1].learns:
+            return offsets
+        if not earlier or not (self.updating or self.habits.driven(work)) or self._moves:
+            offsets.add(after_done + earlier)
+        return offsets
+
+    # Ends
+
+    def flush(self) -> None:
+        """The loop is over: decide everything that is undecided."""
+        work, between, latest = self.work, self._between, self.latest
+        self._between = None
+        if between is not None and latest is not None:
+            latest.stamp(PAUSE, latest.end, between.start)
+            latest.absorb(between)
+            latest.end = between.end
+        elif between is not None:
+            self._discard(between)
+        if work is not None and work.error and (work.learns or (not work.models and self.habits.training)):
+            self.backward(work.end)
+        elif work is not None and work.models:
+            self._held.append(work)
+        elif work is not None:
+            self._discard(work)
+        self.work = self.latest = None
+        self.updating = False
+        if self.pending and self.habits.driven(self.pending[-1]) and not self._moves:
+            self._emit_done()
+            unfinished = joined(self.pending, same_batch=False)
+            self.pending = [unfinished] if unfinished.error else []
+            if not unfinished.error:
+                self._discard(unfinished)  # Micro-batches that no update followed.
+        self._emit_pending()
+        self._resolve_held(amid_training=False)
+        self._emit_done()
+
+    def hand_over(self, mode: str) -> Pass | None:
+        """A step is being marked by hand. Returns what led up to it since the last, for it to take in."""
+        lead = [self._between] if self._between is not None else []
+        self._between = None
+        self.open_phases.clear()
+        if self.work is not None and (not self.work.models or (self.work.learns and mode == TRAIN)):
+            lead.insert(0, self.work)
+            self.work = None
+        if mode == TRAIN and self.recorder.lane(TRAIN).by_hand:
+            lead = [*filter(None, [self.done]), *self.pending, *lead]
+            self.done, self.pending = None, []
+        self.flush()
+        return joined(lead, same_batch=False) if lead else None
+
+    def _begin(self, at: int, source: Source | None, *, wary: bool = False) -> Pass:
+        """End the pass under way, and start the next."""
+        work, previous, between = Pass(at), self.latest, self._between
+        if between is not None:
+            work.absorb(between)
+            work.start, self._between = between.start, None
+        if previous is not None:
+            if source is not None and source is previous.source:
+                previous.end = max(previous.end, work.start)  # The rest of the loop's body.
+            if previous is self.work:
+                previous.until = work.start
+            else:
+                work.since = previous.end
+        if self.recorder.calling_span is not None:
+            work.caller = self.recorder.calling_span()
+        if not self.updating:
+            self._check_pending()
+            if self.done is not None and not self.habits.may_take_turns:
+                self._emit_done()
+        if self.work is not None:
+            self._retire(self.work, wary)
+        self.work = self.latest = work
+        return work
+
+    def _retire(self, work: Pass, wary: bool) -> None:
+        held = self._held
+        if verdicts.is_certain(work, self.habits) and not (wary and not work.scored and not work.fetches):
+            if not (self.pending or (held and held[-1].learns)):
+                self._resolve_held(amid_training=False)
+            self._emit_inference(work, amid_training=False)
+            return
+        held.append(work)
+        if len(held) > MAX_UNDECIDED or work.end - held[0].end > MAX_UNDECIDED_NS:
+            expected = self.habits.may_update or self.habits.training
+            if not (work.learns and expected and work.shares_a_model(self.habits.training or work.models)):
+                self._resolve_held(amid_training=False)
+            elif len(held) > MAX_UNDECIDED:
+                self._held = [joined(held, same_batch=True)]  # A long recurrence, most likely.
+
+    def _claim_held(self, work: Pass) -> Pass:
+        """Join `work` with the held passes that fed it. The rest were evaluation amid training."""
+        if not self._held:
+            return work
+        served = [work]
+        while self._held and verdicts.serves(self._held[-1], work):
+            served.append(self._held.pop())
+            self._remember(served[-1].site, TRAIN)
+        self._resolve_held(amid_training=True)
+        return joined(served[::-1], same_batch=True)
+
+    def _check_pending(self) -> None:
+        """More work follows a backward pass: either gradients accumulate, or the update was done by hand."""
+        if not self.pending:
+            return
+        habits, last = self.habits, self.pending[-1]
+        moved = last.moved is not None and last.moved()
+        last.moved = None
+        self._moves += moved
+        overflow = len(self.pending) > MAX_UNDECIDED
+        if not habits.may_update or self._moves >= _MOVES_BY_HAND or (moved and habits.by_hand):
+            habits.by_hand = True
+            self._emit_pending()
+        elif overflow and not habits.driven(last):
+            self._emit_pending()
+        elif overflow:
+            self.pending = [joined(self.pending, same_batch=False)]
+        elif not self._moves and len(self.pending) > 2:
+            self.pending[-2].readings = _without_drafts(self.pending[-2])
+
+    def _continues(self, latest: Pass, code: int) -> bool:
+        """Whether a phase that follows `latest` is the rest of it."""
+        training = latest.learns or latest.trains or bool(latest.updaters)
+        if latest is self.work and (training or not latest.models):
+            return True
+        return training if code == CHECKPOINT else latest.fed
+
+    def _close_gap(self, work: Pass) -> None:
+        """In a loop, a step starts where the one before it ended."""
+        if work.since is not None and (not work.models or work.shares_a_model(self.habits.training)):
+            work.start = min(work.start, work.since)
+
+    def _resolve_held(self, *, amid_training: bool) -> None:
+        held, self._held = self._held, []
+        for work in held:
+            self._emit_inference(work, amid_training=amid_training)
+
+    def _emit_inference(self, work: Pass, *, amid_training: bool) -> None:
+        mode = verdicts.inference_mode(work, self.habits, amid_training=amid_training)
+        if self._host is not None and not (self._host.mode == TRAIN and work.resting):
+            self._emit(work, self._host.mode)
+            return
+        self._remember(work.site, mode)
+        if mode == EVAL:
+            self._close_gap(work)
+            work.end = max(work.end, work.until or 0)
+        self._emit_done()
+        for interrupted in (*self.pending[-1:], self._host):
+            if interrupted is not None:
+                interrupted.stamp(PAUSE, work.start, work.end)
+        self.boundaries += 1
+        self._emit(work, mode)
+
+    def _emit_pending(self) -> None:
+        pending, self.pending, self._moves = self.pending, [], 0
+        for work in pending:
+            self._emit_done()
+            self.boundaries += 1
+            self._emit(work, TRAIN)
+
+    def _emit_done(self) -> None:
+        if self.done is not None:
+            done, self.done = self.done, None
+            self._emit(done, TRAIN)
+
+    def _emit(self, work: Pass, mode: str) -> None:
+        host, recorder = self._host, self.recorder
+        if samples := work.samples:
+            work.add(BATCH_SIZE, samples)
+        if host is not None and (mode in (host.mode, TRAIN)):
+            host.absorb(work)
+        elif recorder.lane(mode).by_hand:
+            self._discard(work)
+        else:
+            recorder.number(work, mode)
+            if work.due and mode != TRAIN and not work.readings:
+                for model in work.models:
+                    model.read_weights(work, [(mode, work.due)])
+            work.moved = work.scale = None
+            recorder.finish(work)
+
+    def _discard(self, work: Pass) -> None:
+        """It is no step, but what the user saved in it is kept."""
+        if self._host is not None:
+            self._host.absorb(work)
+        else:
+            self.recorder.salvage(work)
+
+    def _remember(self, site: Hashable, mode: str) -> None:
+        if len(self.habits.verdicts) >= _MAX_SITES:
+            self.habits.verdicts.clear()
+        self.habits.verdicts[site] = mode
+
+
+def _without_drafts(work: Pass) -> dict[str, Reading]:
+    """Gradients that a later micro-batch has added to are of no use, and may be large."""
+    return {name: reading for name, reading in work.readings.items() if reading.settled or reading.by_hand}

@@ -1,0 +1,72 @@
+"""What a batch of steps adds to the metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from otel_ml.recording.catalog import Catalog, Use
+from otel_ml.store.table import StepBlock
+from otel_ml.telemetry import instruments
+from otel_ml.telemetry.meters import Meter
+from otel_ml.telemetry.step import BATCH_SIZE, LOSS, Reading, Step
+
+Due = Sequence[tuple[Reading, Use]]
+
+
+def due_readings(step: Step, catalog: Catalog) -> Iterator[tuple[Reading, Use]]:
+    """A tensor is read before its step's number is sure. Now it is, and each schedule has the last word."""
+    for reading in step.readings.values():
+        for use in map(catalog.use, reading.collections):
+            if reading.off_schedule or use.schedules[step.mode] in step.due:
+                yield reading, use
+
+
+def reductions(reading: Reading, use: Use) -> dict[str, float]:
+    if not use.from_summary:
+        return {name: reading.reductions[name] for name in use.reductions if name in reading.reductions}
+    if reading.summary is None:
+        return {}
+    return {name: getattr(reading.summary, name) for name in use.reductions}
+
+
+def measure_block(meter: Meter, mode: str, block: StepBlock) -> None:
+    """Histograms and counters, which count every step."""
+    if len(block.steps):
+        meter.record(instruments.STEP_DURATION, (mode,), block.durations / 1e9)
+        for phase, column in block.phases.items():
+            meter.record(instruments.PHASE_DURATION, (mode, phase), column[column >= 0] / 1e9)
+    for name, (_, values) in block.scalars.items():
+        finite = np.isfinite(values)
+        if not finite.all():
+            meter.record(instruments.NON_FINITE, (mode, name, None), np.array([np.count_nonzero(~finite)]))
+        if name == BATCH_SIZE:
+            meter.record(instruments.SAMPLES, (mode,), np.array([int(values[finite].clip(0, 2**40).sum())]))
+
+
+def measure_scalars(meter: Meter, step: Step) -> None:
+    meter.gauge(instruments.STEP_NUMBER, (step.mode,), step.number)
+    for name, value in step.scalars.items():
+        if name == LOSS:
+            meter.gauge(instruments.LOSS, (step.mode,), value)
+        else:
+            meter.gauge(instruments.SCALAR, (step.mode, name), value)
+
+
+def measure_tensors(meter: Meter, mode: str, due: Due) -> None:
+    counted = set()
+    for reading, use in due:
+        name, summary, part = reading.name, reading.summary, "shard" if reading.shard else None
+        if not use.measured or summary is None:
+            continue
+        if summary.magnitudes:
+            part = "magnitude" if part is None else "shard magnitude"
+        if use.histogram:
+            meter.snapshot(use.instrument, (mode, name, part), summary)
+        if summary.count:
+            for reduction, value in reductions(reading, use).items():
+                meter.gauge(instruments.REDUCTION, (mode, use.name, name, part, reduction), value)
+        if (non_finite := summary.nan_count + summary.inf_count) and name not in counted:
+            counted.add(name)
+            meter.record(instruments.NON_FINITE, (mode, None, name), np.array([non_finite]))

@@ -1,0 +1,26 @@
+"""All that a recorder is started with."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from otel_ml.settings import Settings
+from otel_ml.telemetry.identity import Identity
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.view import View
+    from opentelemetry.trace import TracerProvider
+
+
+@dataclass(frozen=True)
+class Options:
+    settings: Settings
+    identity: Identity = field(compare=False)
+    views: tuple[View, ...] = ()
+    tracer_provider: TracerProvider | None = None
+    meter_provider: MeterProvider | None = None
+    instrument: bool = True
+    working_directory: str = field(default_factory=os.getcwd)  # The program may move before its first step.

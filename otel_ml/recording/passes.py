@@ -1,0 +1,145 @@
+"""What an adapter sees of a loop: batches, models, optimizers, and the passes that steps are made of."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from otel_ml.telemetry.stamps import now
+from otel_ml.telemetry.step import Step
+
+if TYPE_CHECKING:
+    from otel_ml.recording.catalog import Look
+
+
+class Source:
+    """One run through a data loader."""
+
+    def __init__(self, iterator: object) -> None:
+        self._iterator = weakref.ref(iterator)
+        self.exhausted = False
+
+    @property
+    def live(self) -> bool:
+        return not self.exhausted and self._iterator() is not None
+
+
+class Updater:
+    """An optimizer."""
+
+    def __init__(self, born: int) -> None:
+        self.born = born
+        self.alive = True
+        self.updates = 0
+        self.parameters: frozenset[int] = frozenset()
+        self.follows: weakref.WeakSet[Updater] = weakref.WeakSet()  # Those that it takes turns after.
+
+
+class Model:
+    """A model that the program calls. It must not keep the framework's object alive."""
+
+    updater: Updater | None = None  # The optimizer that last ended a step in which it ran.
+
+    def read_weights(self, step: Step, look: Look) -> None:
+        raise NotImplementedError
+
+
+class Pass(Step):
+    """A stretch of work on one batch. What comes next decides which step it is, or is part of."""
+
+    source: Source | None = None
+    fetches = 0
+    parts = 0  # How many things the batch holds.
+    labelled = False  # More of them than the model was given.
+
+    models: tuple[Model, ...] = ()
+    site: Hashable = None  # Where in the program its first model was called.
+    graph = False  # Gradients were being tracked,
+    learns = False  # and the model was in training mode.
+    resting = False  # A model that is being trained was called in evaluation mode.
+    scored = False  # A loss module was called.
+    trains = False  # It has a backward pass.
+    moved: Callable[[], bool] | None = None  # Whether the weights have changed since that backward pass.
+    gradients_read = False
+    scale: Any = None  # The loss scaler's factor, while it is in the gradients.
+
+    updaters: tuple[Updater, ...] = ()
+    updated_at = 0
+
+    # The time between two passes goes to one of them, but only once it is known what they are.
+    since: int | None = None
+    until: int | None = None
+
+    def __init__(self, start: int) -> None:
+        super().__init__(start)
+        self.end = start
+        self.sizes: list[tuple[bool, int]] = []  # Of each micro-batch, and whether it was fetched for it.
+
+    @property
+    def fed(self) -> bool:
+        """It has its own batch from a loop that is still going, so all until the next batch belongs to it."""
+        return self.source is not None and self.source.live
+
+    @property
+    def samples(self) -> int:
+        """A pass that fetched nothing reuses a batch, unless none is ever fetched, or several at once."""
+        fetched = [size for own, size in self.sizes if own]
+        others = [size for own, size in self.sizes if not own]
+        return sum(fetched) + sum(others[: max(self.fetches - len(fetched), 0)] if self.fetches else others)
+
+    def shares_a_model(self, models: Iterable[Model]) -> bool:
+        return any(model in self.models for model in models)
+
+    def join(self, later: Pass, *, same_batch: bool) -> None:
+        self.absorb(later)
+        self.end = max(self.end, later.end)
+        self.models += tuple([model for model in later.models if model not in self.models])
+        self.sizes += [each for each in later.sizes if each[0] or not (same_batch and self.sizes)]
+        self.fetches += later.fetches
+        self.source = later.source or self.source
+        self.learns |= later.learns
+        self.trains |= later.trains
+        self.updaters += later.updaters
+        self.updated_at = later.updated_at
+
+
+def joined(passes: list[Pass], *, same_batch: bool) -> Pass:
+    for later in passes[1:]:
+        passes[0].join(later, same_batch=same_batch)
+    return passes[0]
+
+
+class Habits:
+    """What has been learnt about the program, for all its threads."""
+
+    def __init__(self) -> None:
+        self.updaters: set[Updater] = set()
+        self.unseen_updaters = False  # Some optimizer was made before we looked.
+        self.last_updater: Updater | None = None
+        self.by_hand = False  # The weights are being changed with no optimizer.
+        self.training: tuple[Model, ...] = ()  # The models of the latest backward passes.
+        self.micro_batches = 1
+        self.verdicts: dict[Hashable, str] = {}  # What the last pass from each site turned out to be.
+
+    def add_updater(self, *, seen_born: bool) -> Updater:
+        updater = Updater(now() if seen_born else 0)
+        self.updaters.add(updater)
+        return updater
+
+    def remove_updater(self, updater: Updater) -> None:
+        updater.alive = False
+        self.updaters.discard(updater)
+
+    @property
+    def may_update(self) -> bool:
+        return bool(self.updaters) or self.unseen_updaters
+
+    @property
+    def may_take_turns(self) -> bool:
+        return len(self.updaters) > 1 or self.unseen_updaters
+
+    def driven(self, work: Pass) -> bool:
+        """Whether an optimizer is known to be what trains this pass's models."""
+        updaters = [model.updater for model in work.models] or [self.last_updater]
+        return any(updater is not None and updater.alive for updater in updaters)

@@ -1,0 +1,67 @@
+"""Pick the steps of a batch that are traced, and those whose scalars become points."""
+
+from __future__ import annotations
+
+import numpy as np
+import numpy.typing as npt
+
+from otel_ml.recording.budget import Allowance, Budget, Pace
+from otel_ml.store.table import FAILED, StepBlock
+from otel_ml.telemetry.step import LOSS
+
+Mask = npt.NDArray[np.bool_]
+
+FIRST_STEPS = 20
+_SLOW_FACTOR, _SLOW_MARGIN = 3, 1_000_000  # Three times the usual, and by at least a millisecond.
+_REMEMBERED = 101
+
+
+class Picker:
+    """For one mode."""
+
+    def __init__(self, budget: Budget, trace_interval: int | None) -> None:
+        self._budget, self._trace_interval = budget, trace_interval
+        self._recent = np.empty(0, np.int64)
+        self._usual = 0.0
+        self.step_time = 0.0  # What the budget's shares are shares of.
+
+    def observe(self, block: StepBlock) -> None:
+        if len(block.steps):
+            self._recent = np.concatenate((self._recent, block.durations[-_REMEMBERED:]))[-_REMEMBERED:]
+            self._usual = float(np.sort(self._recent)[(len(self._recent) - 1) // 2])
+            self.step_time = self._usual * self._budget.own_share()
+
+    def traced(self, block: StepBlock) -> Mask:
+        budget = self._budget
+        picked: Mask
+        if self._trace_interval is not None:
+            picked = block.steps % self._trace_interval == 0
+        else:
+            picked = self._paced(block, budget.traces)
+            slow = block.durations > max(_SLOW_FACTOR * self._usual, self._usual + _SLOW_MARGIN)
+            _add_some(picked, slow, budget.slow_steps)
+        _add_some(picked, (block.flags & FAILED > 0) | _non_finite(block), budget.failed_steps)
+        return picked
+
+    def measured(self, block: StepBlock, traced: Mask) -> set[int]:
+        """Step numbers. Each scalar's latest is among them, so one that is saved rarely is not missed."""
+        picked = set(block.steps[traced | self._paced(block, self._budget.points)].tolist())
+        picked.update(block.steps[-1:].tolist() if not block.scalars else ())
+        picked.update(int(steps[-1]) for steps, _ in block.scalars.values())
+        return picked
+
+    def _paced(self, block: StepBlock, pace: Pace) -> Mask:
+        picked: Mask = (block.steps < FIRST_STEPS) | (block.steps % pace.interval(self.step_time) == 0)
+        picked[: pace.free] = True
+        return picked
+
+
+def _non_finite(block: StepBlock) -> Mask:
+    steps, values = block.scalars.get(LOSS, (block.steps[:0], np.empty(0)))
+    bad = steps[~np.isfinite(values)]
+    return np.isin(block.steps, bad) if len(bad) else np.zeros(len(block.steps), bool)
+
+
+def _add_some(picked: Mask, wanted: Mask, allowance: Allowance) -> None:
+    rows = np.flatnonzero(wanted & ~picked)
+    picked[rows[: allowance.take(len(rows))]] = True

@@ -1,0 +1,178 @@
+"""The cold path: a batch of finished steps goes to the step table, the metrics, the traces and the files."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from otel_ml.recording import measuring
+from otel_ml.recording.budget import Budget
+from otel_ml.recording.catalog import Catalog
+from otel_ml.recording.folder import Folder
+from otel_ml.recording.lane import Lane
+from otel_ml.recording.options import Options
+from otel_ml.recording.picking import Picker
+from otel_ml.recording.report import Tally
+from otel_ml.recording.settling import settle
+from otel_ml.store.table import StepBlock
+from otel_ml.telemetry import instruments
+from otel_ml.telemetry.destinations import Destinations
+from otel_ml.telemetry.stamps import now
+from otel_ml.telemetry.step import TRAIN, Afterthought, Step
+from otel_ml.telemetry.table import tabulate
+from otel_ml.telemetry.views import Views
+
+
+class Pipeline:
+    """Not thread-safe: the recorder lets one thread in at a time."""
+
+    def __init__(self, options: Options) -> None:
+        self._settings, self._identity = settings, identity = options.settings, options.identity
+        self._epoch = time.time_ns() - now()
+        views = Views(options.views)
+        self.budget = Budget()
+        self.catalog = Catalog(settings, dropped=lambda instrument: not views.streams(instrument))
+        self.destinations = Destinations(
+            identity, self._epoch, views, options.tracer_provider, options.meter_provider
+        )
+        self.folder: Folder | None = None
+        if settings.out_dir or self.destinations.wants_folder:
+            path = settings.out_dir or Folder.default_path(options.working_directory, identity)
+            self.folder = Folder(path, identity, self.catalog, settings.upload_timeout)
+            self.destinations.add_folder(self.folder.writer, self.folder.outbox)
+        self._pickers: dict[str, Picker] = {}
+        self._tally = Tally()
+        self._global_number = 0
+        self._reserved: int | None = None
+        self._hyperparameters: Mapping[str, Any] = {}
+        self._dropped: dict[str, int] = {}
+        self._recorded = False
+
+    def process(
+        self, batch: Sequence[Step], lanes: Mapping[str, Lane], hyperparameters: Mapping[str, Any]
+    ) -> None:
+        self._recorded = True
+        detailed: list[Step] = []
+        for mode, (steps, afterthoughts) in self._sorted(batch).items():
+            block = tabulate(mode, steps, afterthoughts, self._epoch)
+            self._count(mode, block)
+            picker = self._pickers[mode]
+            traced = picker.traced(block)
+            self._trace([steps[row] for row in np.flatnonzero(traced).tolist()])
+            picked = picker.measured(block, traced) | _first_non_finite(block)
+            detailed += [s for s in (*steps, *afterthoughts) if s.due or s.readings or s.number in picked]
+        for step in sorted(detailed, key=lambda step: step.end):
+            self._detail(step)
+        self._pace_summaries(lanes)
+        if self.folder is not None:
+            self.folder.write_collections()
+            if hyperparameters != self._hyperparameters:
+                self._hyperparameters = dict(hyperparameters)
+                self.folder.write_hyperparameters(hyperparameters)
+        self.destinations.publish(self.budget.points.charge)
+
+    def send(self) -> None:
+        if self._recorded:
+            self._count_dropped()
+            self.destinations.send()
+
+    def close(self) -> None:
+        self._count_dropped()
+        self.destinations.close()
+        if self.folder is not None:
+            self.folder.close()
+        if self._recorded and self._identity.first and not self._settings.quiet:
+            location = self.folder.writer.location if self.folder else None
+            lines = self._tally.lines(location, self.destinations.described, sum(self._drops().values()))
+            with suppress(OSError, ValueError, AttributeError):  # The program may have closed stderr.
+                sys.stderr.write("\n".join(lines) + "\n")
+
+    def _sorted(self, batch: Sequence[Step]) -> dict[str, tuple[list[Step], list[Step]]]:
+        """Settle each step and give it its number among all modes; then part them by mode and kind."""
+        by_mode: dict[str, tuple[list[Step], list[Step]]] = {
+            mode: ([], []) for mode in {s.mode for s in batch}
+        }
+        for step in batch:
+            if step.has_values:
+                settle(step, self.catalog)
+            if isinstance(step, Afterthought):
+                step.global_number = step.about.global_number if step.about else self._first_train_number()
+                by_mode[step.mode][1].append(step)
+                continue
+            if step.number == 0 and step.mode == TRAIN:
+                step.global_number = self._first_train_number()
+            else:
+                step.global_number = self._global_number
+                self._global_number += 1
+            by_mode[step.mode][0].append(step)
+        return by_mode
+
+    def _first_train_number(self) -> int:
+        """What is saved before any step belongs to the first train step, which may never come."""
+        if self._reserved is None:
+            self._reserved = self._global_number
+            self._global_number += 1
+        return self._reserved
+
+    def _count(self, mode: str, block: StepBlock) -> None:
+        if mode not in self._pickers:
+            self._pickers[mode] = Picker(self.budget, self._settings.trace_interval)
+        self._pickers[mode].observe(block)
+        self._tally.add_block(mode, block)
+        for meter in self.destinations.meters:
+            measuring.measure_block(meter, mode, block)
+        if self.folder is not None:
+            self.folder.append(block)
+
+    def _trace(self, steps: list[Step]) -> None:
+        if steps:
+            pace, started = self.budget.traces, time.thread_time_ns()
+            pace.count(len(steps))
+            self.destinations.trace(steps, pace.charge)
+            pace.charge(time.thread_time_ns() - started)
+
+    def _detail(self, step: Step) -> None:
+        """One step's points and files."""
+        summarised = bool(step.due or step.readings)
+        pace, started = self.budget.summaries if summarised else self.budget.points, time.thread_time_ns()
+        pace.count(1)
+        due = list(measuring.due_readings(step, self.catalog))
+        self._tally.inspect(step, due)
+        for meter in self.destinations.meters:
+            measuring.measure_scalars(meter, step)
+            measuring.measure_tensors(meter, step.mode, due)
+            meter.stamp(step.end + self._epoch)
+        if summarised:
+            self.destinations.publish(pace.charge)
+            if self.folder is not None:
+                self.folder.file(step, step.end + self._epoch, due, pace.charge)
+            step.readings = {}  # The latest step is kept around, and its raw tensors must not be.
+        pace.charge(time.thread_time_ns() - started)
+
+    def _pace_summaries(self, lanes: Mapping[str, Lane]) -> None:
+        pace = self.budget.summaries
+        for mode, picker in self._pickers.items():
+            if lanes[mode].paced and picker.step_time and not pace.free:
+                interval = pace.interval(picker.step_time)
+                if interval != lanes[mode].interval:
+                    lanes[mode].set_interval(interval)
+
+    def _drops(self) -> dict[str, int]:
+        return self.destinations.dropped() | ({"files": self.folder.outbox.dropped} if self.folder else {})
+
+    def _count_dropped(self) -> None:
+        for signal, total in self._drops().items():
+            if new := total - self._dropped.get(signal, 0):
+                self._dropped[signal] = total
+                for meter in self.destinations.meters:
+                    meter.record(instruments.DROPPED, (signal,), np.array([new]))
+        self.destinations.publish(None)
+
+
+def _first_non_finite(block: StepBlock) -> set[int]:
+    return {int(n) for steps, values in block.scalars.values() for n in steps[~np.isfinite(values)][:1]}

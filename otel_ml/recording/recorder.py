@@ -1,0 +1,203 @@
+"""The recorder takes in finished steps, and hands them to the pipeline in batches."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Protocol
+
+from otel_ml._faults import contain
+from otel_ml.recording.lane import RUN, Lane
+from otel_ml.recording.options import Options
+from otel_ml.telemetry.stamps import now
+from otel_ml.telemetry.step import TRAIN, Afterthought, Reading, Step
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import SpanContext
+
+    from otel_ml.recording.catalog import Catalog, Use
+    from otel_ml.recording.pipeline import Pipeline
+
+BATCH = 1024
+TICK_SECONDS = 2.0  # How long a finished step can stay unwritten.
+MAX_WAITING = 256  # Steps that an accelerator may lag behind before we wait for it.
+
+
+class Watcher(Protocol):
+    """Reads a model's tensors around a step that is marked by hand and is due."""
+
+    def step_begins(self, step: Step) -> None: ...
+
+    def step_ends(self, step: Step) -> None: ...
+
+
+class Recorder:
+    """Thread-safe. It imports nothing heavy and starts no thread until there is something to record."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.lanes: dict[str, Lane] = {}
+        self.last: Step | None = None
+        self.hyperparameters: dict[str, Any] = dict(options.settings.hyperparameters)
+        self.watchers: list[Watcher] = []
+        self.calling_span: Callable[[], SpanContext | None] | None = None
+        self.on_waking: Callable[[], None] = lambda: None
+        self._pipeline: Pipeline | None = None
+        self._finished: deque[Step] = deque()
+        self._waiting: deque[Step] = deque()
+        self._lock = threading.RLock()
+        self._drained = 0.0
+        self._stopped = threading.Event()
+        self._ticker: threading.Thread | None = None
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self._pipeline or self.wake()
+
+    @property
+    def awake(self) -> bool:
+        return self._pipeline is not None
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.pipeline.catalog
+
+    def lane(self, mode: str) -> Lane:
+        return self.lanes.get(mode) or self.lanes.setdefault(mode, self.catalog.lane(mode))
+
+    def number(self, step: Step, mode: str) -> None:
+        """Make `step` the next of its mode."""
+        lane = self.lanes.get(mode) or self.lane(mode)
+        step.mode = mode
+        step.number = number = lane.take_number()
+        lane.upcoming = number + 1
+        if not number % lane.stride or number in lane.listed:
+            step.due = lane.due(number)
+
+    def read(
+        self, step: Step, found: Iterable[tuple[str, Any, Sequence[Use]]], *, settled: bool
+    ) -> list[Reading]:
+        from otel_ml.recording.reading import read
+
+        started = time.thread_time_ns()
+        readings = read(step, found, settled=settled)
+        self.pipeline.budget.summaries.charge(time.thread_time_ns() - started)
+        return readings
+
+    def afterthought(self) -> Afterthought:
+        afterthought = Afterthought(now(), self.last)
+        if self.last is None:
+            afterthought.due = self.lane(TRAIN).due(0)
+        return afterthought
+
+    def file_afterthought(self, afterthought: Afterthought) -> None:
+        if afterthought.has_values:
+            self.finish(afterthought)
+
+    def salvage(self, step: Step) -> None:
+        """It turned out to be no step, but what the user saved in it is kept."""
+        if step.has_values:
+            afterthought = self.afterthought()
+            afterthought.saved, afterthought.late = step.saved, step.late
+            afterthought.readings = {name: each for name, each in step.readings.items() if each.by_hand}
+            afterthought.has_values = bool(step.saved or step.late or afterthought.readings)
+            self.file_afterthought(afterthought)
+
+    def finish(self, step: Step) -> None:
+        if step.counts:
+            self.last = step
+        if step.late or self._waiting:
+            self._waiting.append(step)
+            self._release()
+        else:
+            self._finished.append(step)
+        if step.due or step.readings:
+            # The budget must hear of a summary's cost before the next, and raw tensors must not pile up.
+            paced = step.counts and self.lanes[step.mode].paced and RUN in step.due
+            if paced or time.monotonic() - self._drained > 0.05:
+                self.drain()
+        if len(self._finished) >= BATCH:
+            self.drain()
+
+    def drain(self) -> None:
+        """Process every finished step, on the calling thread: another would cost the same CPU and more."""
+        with self._lock:
+            batch = [self._finished.popleft() for _ in range(len(self._finished))]
+            if batch and not self._stopped.is_set():
+                try:
+                    self.pipeline.process(batch, self.lanes, self.hyperparameters)
+                except Exception as error:
+                    contain(error, "processing steps")
+            self._drained = time.monotonic()
+
+    def flush(self) -> None:
+        """Return once the run folder has everything up to the last finished step."""
+        with self._lock:
+            self._release(everything=True)
+            self.drain()
+            if (folder := self.pipeline.folder) is not None:
+                folder.write_collections()
+                folder.outbox.wait()
+
+    def close(self) -> None:
+        try:
+            self._release(everything=True)
+            self.drain()
+        finally:
+            with self._lock:
+                self._stopped.set()
+                if self._pipeline is not None:
+                    self._pipeline.close()
+        if self._ticker is not None:
+            self._ticker.join()
+
+    def _release(self, *, everything: bool = False) -> None:
+        """Pass on, in order, the steps whose accelerator has caught up.
+
+        Only the program's threads come here: a query from ours could break a graph capture under way.
+        """
+        if not self._waiting:
+            return
+        from otel_ml.recording.settling import finish_late
+
+        with self._lock:
+            everything |= len(self._waiting) > MAX_WAITING
+            while self._waiting and (everything or all(late.ready() for late in self._waiting[0].late)):
+                step = self._waiting[0]
+                try:
+                    finish_late(step)
+                except Exception as error:
+                    contain(error, "fetching results from the accelerator")
+                finally:
+                    self._finished.append(self._waiting.popleft())
+
+    def wake(self) -> Pipeline:
+        from otel_ml.recording import reading  # noqa: F401 Imported now, so that no step is charged for it.
+        from otel_ml.recording.pipeline import Pipeline
+
+        with self._lock:
+            if self._pipeline is None:
+                self._pipeline = pipeline = Pipeline(self.options)
+                if pipeline.destinations.shares_traces:
+                    self.calling_span = pipeline.destinations.calling_span
+                ticker = threading.Thread(
+                    target=self._tick, args=(pipeline,), name="otel-ml ticker", daemon=True
+                )
+                with suppress(RuntimeError):  # No thread can start while the interpreter exits.
+                    ticker.start()
+                    self._ticker = ticker
+                self.on_waking()
+            return self._pipeline
+
+    def _tick(self, pipeline: Pipeline) -> None:
+        while not self._stopped.wait(max(min(TICK_SECONDS, pipeline.destinations.seconds), 0.05)):
+            try:
+                with self._lock:
+                    if not self._stopped.is_set():
+                        self.drain()
+                        pipeline.send()
+            except Exception as error:
+                contain(error, "sending telemetry")

@@ -1,0 +1,106 @@
+"""The few lines that are printed when a run ends."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from otel_ml import _text
+from otel_ml._faults import printable, warn_once
+from otel_ml.recording.measuring import Due
+from otel_ml.store.table import StepBlock
+from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, TRAIN, Step
+
+_WIDTH = 80
+
+
+class Tally:
+    """What the report needs to know of a run, in constant memory."""
+
+    def __init__(self) -> None:
+        self._steps: Counter[str] = Counter()
+        self._time: Counter[str] = Counter()
+        self._phases: dict[str, Counter[str]] = {}
+        self._losses: list[float] = []  # The first and the latest in training.
+        self._non_finite: str | None = None
+        self._failure: str | None = None
+
+    def add_block(self, mode: str, block: StepBlock) -> None:
+        self._steps[mode] += len(block.steps)
+        self._time[mode] += int(block.durations.sum())
+        phases = self._phases.setdefault(mode, Counter())
+        phases.update({name: int(np.maximum(column, 0).sum()) for name, column in block.phases.items()})
+        if mode == TRAIN and LOSS in block.scalars:
+            values = block.scalars[LOSS][1]
+            self._losses = [self._losses[0] if self._losses else values[0], values[-1]]
+
+    def inspect(self, step: Step, due: Due) -> None:
+        """Steps are inspected in order, and every troubled one is, until the first has been."""
+        if step.error and self._failure is None:
+            self._failure = f"{step.mode} step {step.number} failed with {step.error}"
+        if self._non_finite is None and (subject := _non_finite_subject(step, due)):
+            self._non_finite = f"{subject} at {step.mode} step {step.number}"
+            warn_once("non-finite", f"first NaN or Inf seen: in {self._non_finite}")
+
+    def lines(self, folder: str | None, others: Sequence[str], dropped: int) -> list[str]:
+        lines = _wrapped("otel-ml: ", self._verdict())
+        modes = [mode for mode, steps in self._steps.items() if steps]
+        if modes:
+            each = {mode: _text.duration(self._time[mode] / self._steps[mode] / 1e9) for mode in modes}
+            lines += _wrapped(
+                "  steps  ", ", ".join(f"{self._steps[m]:,} {m} ({each[m]} each)" for m in modes)
+            )
+            lines += _wrapped("  time   ", self._time_spent(TRAIN if TRAIN in modes else modes[0]))
+        if others:
+            lines += _wrapped("  sent   ", ", ".join(others))
+        if dropped:
+            lines += _wrapped("  lost   ", f"{dropped:,} spans, points or records could not be delivered")
+        if folder is not None:
+            # Never wrapped, so that it can be pasted.
+            lines.append(printable(f"  saved  otel-ml show {shlex.quote(_shortest(folder))}"))
+        return lines
+
+    def _verdict(self) -> str:
+        if self._non_finite is not None:
+            advice = "Check that step's batch, then try a lower learning rate or gradient clipping."
+            return f"NaN or Inf, first seen in {self._non_finite}. {advice}"
+        if self._failure is not None:
+            return f"{self._failure}. Its trace shows the phase."
+        if self._losses:
+            first, last = map(_text.number, self._losses)
+            return f"no NaN, Inf or failed step; the loss went from {first} to {last}."
+        return "no NaN, Inf or failed step."
+
+    def _time_spent(self, mode: str) -> str:
+        total = max(self._time[mode], 1)
+        shares = [
+            f"{name} {_text.percent(spent / total)}" for name, spent in self._phases[mode].most_common(6)
+        ]
+        return f"{mode}: {', '.join(shares)}"
+
+
+def _non_finite_subject(step: Step, due: Due) -> str | None:
+    """Causes before their effects: a bad weight makes a bad loss, and that makes bad gradients."""
+    tensors = [
+        each.name for each, _ in due if each.summary and each.summary.nan_count + each.summary.inf_count
+    ]
+    scalars = [name for name, value in step.scalars.items() if not np.isfinite(value)]
+    causes = [name for name in tensors if not name.startswith(GRADIENT_PREFIX)]
+    return next(iter(causes + ["the loss"] * (LOSS in scalars) + tensors + scalars), None)
+
+
+def _wrapped(label: str, text: str) -> list[str]:
+    return textwrap.wrap(printable(text), _WIDTH, initial_indent=label, subsequent_indent=" " * len(label))
+
+
+def _shortest(folder: str) -> str:
+    try:
+        inside = os.getcwd() + os.sep
+    except OSError:
+        return folder
+    return folder.removeprefix(inside)

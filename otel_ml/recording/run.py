@@ -1,0 +1,247 @@
+"""A run as the program sees it: steps and phases that it marks by hand, and values that it saves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from otel_ml._faults import warn_once
+from otel_ml.recording import active
+from otel_ml.recording.loop import Loop
+from otel_ml.recording.loops import Loops
+from otel_ml.recording.options import Options
+from otel_ml.recording.passes import Pass, Source
+from otel_ml.recording.recorder import Recorder
+from otel_ml.telemetry.stamps import PAUSE, PHASE_NAMES, now
+from otel_ml.telemetry.step import Afterthought, Step
+
+if TYPE_CHECKING:
+    from otel_ml.recording.catalog import Look, Use
+
+MAX_SCALARS = 10_000
+MAX_NAME = 1000
+
+Store = Callable[[Step, float], None]
+
+
+class MarkedStep(Step):
+    """A step that the user marked. It has ended once `end` is set."""
+
+    run: Run
+    outer: MarkedStep | None = None  # What was current before it.
+    loop: Loop | None = None  # What adapters see inside it.
+    iterating = False  # It was begun by `steps`, which cannot always tell when its loop was left.
+
+
+class Run:
+    def __init__(self, options: Options) -> None:
+        self.recorder = Recorder(options)
+        self.loops = Loops(self.recorder)
+        # Adapters add to this: functions that read their framework's scalars without waiting for a device.
+        self.scalar_readers: list[Callable[[Step, Any, Store], bool]] = []
+        self._scalar_names: set[str] = set()
+        self._windows: dict[tuple[str, str], int] = {}
+        self._last_source: Source | None = None
+
+    def loop(self) -> Loop:
+        """Where an adapter reports what it sees."""
+        step = self.current()
+        if step is None:
+            return self.loops.thread.loop or self.loops.of_thread()
+        if step.loop is None:
+            step.loop = Loop(self.recorder, self.loops.habits, step)
+        return step.loop
+
+    def current(self) -> MarkedStep | None:
+        step = active.step.get()
+        return step if step is not None and not step.end and step.run is self else None
+
+    def begin(self, mode: str, *, iterating: bool = False) -> MarkedStep | None:
+        """None inside a step of the same mode, so that nothing counts twice."""
+        outer = active.step.get()
+        if outer is not None:
+            outer = self.current()
+            if outer is not None and outer.mode == mode:
+                if not (iterating and outer.iterating):
+                    return None
+                self.end(outer, None)
+                outer = self.current()
+        recorder = self.recorder
+        lane = recorder.lanes.get(mode) or recorder.lane(mode)
+        loop = self.loops.thread.loop
+        lead = loop.hand_over(mode) if loop is not None and outer is None else None
+        lane.by_hand = True
+        step = MarkedStep(now())
+        step.run = self
+        if outer is not None:
+            step.outer = outer
+        if lead is not None:
+            self._take_in(step, lead)
+        if recorder.calling_span is not None:
+            step.caller = recorder.calling_span()
+        if iterating:
+            step.mode, step.iterating = mode, True  # It is numbered once there is a batch for it.
+        else:
+            self.number(step, mode)
+        active.step.set(step)
+        return step
+
+    def number(self, step: MarkedStep, mode: str) -> None:
+        self.recorder.number(step, mode)
+        if step.due:
+            for watcher in self.recorder.watchers:
+                watcher.step_begins(step)
+
+    def end(self, step: MarkedStep, error: type[BaseException] | None, *, counts: bool = True) -> None:
+        if step.end:
+            return
+        step.end = now()
+        outer = step.outer
+        if active.step.get() is step:
+            active.step.set(outer)
+        if step.loop is not None:
+            step.loop.flush()
+            step.loop = None
+        if not counts:
+            self.recorder.salvage(step)
+            return
+        if outer is not None:
+            outer.stamp(PAUSE, step.start, step.end)
+            step.outer = None
+        if error is not None and issubclass(error, Exception):
+            step.error = error.__name__
+        if step.due:
+            for watcher in self.recorder.watchers:
+                watcher.step_ends(step)
+        self.recorder.finish(step)
+
+    def _take_in(self, step: MarkedStep, lead: Pass) -> None:
+        """Begin with the loading, or whatever else was seen, since the last step."""
+        step.absorb(lead)
+        step.start = lead.start
+        last = self.recorder.last
+        if last is not None:
+            in_one_loop = lead.source is not None and lead.source is self._last_source
+            step.start = last.end if in_one_loop else max(last.end, lead.start)
+            step.start = min(step.start, lead.end)
+        self._last_source = lead.source
+
+    def phase_begins(self, code: int) -> None:
+        """Outside any marked step."""
+        loop = self.loop()
+        loop.open_phases.append((code, now(), loop.boundaries))
+
+    def phase_ends(self, code: int) -> None:
+        loop, end = self.loop(), now()
+        for index in reversed(range(len(loop.open_phases))):
+            if loop.open_phases[index][0] == code:
+                _, start, boundaries = loop.open_phases.pop(index)
+                if loop.boundaries - boundaries > 1:
+                    return  # It was put around whole steps, so it is no phase of one.
+                seen_inside = loop.latest is not None and loop.latest.end > start
+                if PHASE_NAMES[code] == "data" and not seen_inside:
+                    loop.fetched(start, end, None, code)
+                else:
+                    loop.aside(code, start, end)
+                return
+
+    def save_scalar(self, name: str, value: Any) -> None:
+        if name.__class__ is not str or name not in self._scalar_names:
+            if not _is_name(name, "scalar"):
+                return
+            if len(self._scalar_names) >= MAX_SCALARS:
+                warn_once(
+                    "scalars", f"there are over {MAX_SCALARS:,} scalar names; later ones are not recorded"
+                )
+                return
+            self._scalar_names.add(name)
+        step = self._open_step()
+        if value.__class__ is float:
+            step.save(name, value)
+        else:
+            self._save_scalar(step, name, value)
+        if isinstance(step, Afterthought):
+            self.recorder.file_afterthought(step)
+
+    def _save_scalar(self, step: Step, name: str, value: Any) -> None:
+        try:
+            if not any(
+                read(step, value, lambda s, number: s.save(name, number)) for read in self.scalar_readers
+            ):
+                step.save(name, _as_float(value))
+        except Exception as error:  # The value is the user's, and so are the ways in which it can fail.
+            warn_once(("scalar", name), f"the scalar {name!r} is not recorded: {error}")
+
+    def save_tensor(self, name: str, array: Any, collection: str | None) -> None:
+        if not _is_name(name, "tensor") or not (collection is None or _is_name(collection, "collection")):
+            return
+        route = self.recorder.catalog.route_by_hand(name, collection)
+        step = self._open_step()
+        self._save_tensor(step, name, array, route)
+        if isinstance(step, Afterthought):
+            self.recorder.file_afterthought(step)
+
+    def _save_tensor(self, step: Step, name: str, array: Any, route: tuple[Use, ...]) -> None:
+        """On steps that are due. With no interval set, one that missed the last such step is taken too."""
+        look: Look = [(step.mode, step.due)]
+        mode, number = step.mode, step.number
+        if isinstance(step, Pass):
+            loop = self.loop()
+            look = loop.look(step)
+            mode = loop.likely_mode(step)
+            number = self.recorder.lane(mode).upcoming
+        lane = self.recorder.lane(mode)
+        window = number // lane.interval
+        missed = lane.paced and self._windows.get((mode, name)) != window
+        uses = [use for use in route if use.due(look) or (missed and use.schedules[mode] != use.name)]
+        if uses:
+            for reading in self.recorder.read(step, [(name, array, uses)], settled=False):
+                self._windows[mode, name] = window
+                reading.by_hand, reading.off_schedule = True, missed
+
+    def _open_step(self) -> Step:
+        """Where a value that is saved now belongs."""
+        step = self.current()
+        if step is not None:
+            return step
+        loop = self.loops.thread.loop
+        return (loop.latest if loop is not None else None) or self.recorder.afterthought()
+
+    def close(self) -> None:
+        try:
+            while (step := self.current()) is not None:
+                self.end(step, None)
+            self.loops.flush()
+        finally:
+            self.recorder.close()
+
+
+def _is_name(name: object, kind: str) -> bool:
+    if isinstance(name, str) and 0 < len(name) <= MAX_NAME and (name.isascii() or _is_unicode(name)):
+        return True
+    shown = repr(name)[:80]
+    warn_once(
+        (kind, shown), f"{shown} is not recorded: a {kind}'s name is text of 1 to {MAX_NAME} characters"
+    )
+    return False
+
+
+def _is_unicode(text: str) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in text)
+
+
+def _as_float(value: Any) -> float:
+    if isinstance(value, int | float):
+        return float(value)
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+        raise TypeError(f"it is a {type(value).__name__}, not a number")
+    if not hasattr(value, "shape"):
+        return float(value)
+    from otel_ml import tensors
+
+    if any(length != 1 for length in tensors.shape_of(value)):
+        raise TypeError(f"it has the shape {tensors.shape_of(value)}; use save_tensor")
+    item = tensors.to_numpy(value).item()
+    if isinstance(item, str | bytes):
+        raise TypeError("it is text, not a number")
+    return float(item)

@@ -1,0 +1,62 @@
+"""The judgements that turn passes into steps. `docs/pytorch.md` gives them in words."""
+
+from __future__ import annotations
+
+from otel_ml.recording.passes import Habits, Model, Pass, Updater
+from otel_ml.telemetry.step import EVAL, PREDICT
+
+
+def ends_pass(work: Pass, model: Model, *, graph: bool, learns: bool) -> bool:
+    """Whether calling `model` now is the start of something new."""
+    to_training = not work.learns and (learns or (graph and not work.graph))
+    if work.fed:
+        # A teacher, a second view and each token of a generation all work on the batch at hand.
+        fetched_ahead = work.fetches > 1 and model in work.models and not work.graph
+        return fetched_ahead or (to_training and work.scored and work.resting)
+    if work.source is not None and work.source.exhausted and not work.learns:
+        return True
+    if work.learns and not learns:
+        return False  # A target network, between the forward and the backward pass.
+    return to_training or model in work.models or (work.scored and not work.graph)
+
+
+def is_certain(work: Pass, habits: Habits) -> bool:
+    """Whether nothing that follows could make this pass part of a train step, or change its mode."""
+    return not work.graph and (work.scored or work.fetches > 0 or not (habits.may_update or habits.training))
+
+
+def serves(earlier: Pass, work: Pass) -> bool:
+    """Whether a pass with no backward of its own fed the backward pass of `work`."""
+    if earlier.source is not None and earlier.source.exhausted and work.models:
+        return False  # A whole loader went by with no backward pass.
+    if earlier.learns or (earlier.graph and not work.learns):
+        return True
+    return not (earlier.scored or earlier.resting or earlier.fetches or earlier.shares_a_model(work.models))
+
+
+def inference_mode(work: Pass, habits: Habits, *, amid_training: bool) -> str:
+    """Evaluation has a loss, or labels beside a model in training, or is followed by more training."""
+    in_training = habits.may_update or bool(habits.training)
+    if work.scored or (work.labelled and in_training) or (amid_training and not work.fetches):
+        return EVAL
+    return EVAL if habits.verdicts.get(work.site) == EVAL else PREDICT
+
+
+def takes_turns(updater: Updater, done: Pass, work: Pass) -> bool:
+    """Whether this update completes the step `done`, as a GAN's second optimizer does.
+
+    The doubt is whether the program has moved on instead: to the next model, or to another optimizer.
+    """
+    before = done.updaters
+    if updater in before or any(updater in other.follows for other in before):
+        return False
+    if any(other in updater.follows for other in before):
+        return True
+    if updater.born > done.updated_at or (done.source is not None and done.source.exhausted):
+        return not work.trains
+    if not work.trains or (done.fed and not work.fetches):
+        return True  # The same gradients, or the same batch.
+    if all(other.updates == 1 for other in before):
+        return True  # From the very start.
+    apart = all(updater.parameters.isdisjoint(other.parameters) for other in before)
+    return apart and work.shares_a_model(done.models)

@@ -1,0 +1,127 @@
+"""Aggregate measurements as a stream's View asks, into the SDK's own point classes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from opentelemetry.sdk.metrics import export
+
+from otel_ml.telemetry.views import Stream
+from otel_ml.tensors import Summary, merge, summarize
+
+Point = export.NumberDataPoint | export.HistogramDataPoint | export.ExponentialHistogramDataPoint
+Values = npt.NDArray[np.float64]
+
+# Also for snapshots, each with a start time of its own: Prometheus refuses delta, or sums it up.
+_CUMULATIVE = export.AggregationTemporality.CUMULATIVE
+
+
+class Total:
+    """All the measurements of one series so far."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._count = 0
+        self._sum: float = 0
+        self._min, self._max, self._last = math.inf, -math.inf, 0.0
+        self._buckets = np.zeros(len(stream.bounds) + 1, np.int64)
+        self._summaries: list[Summary] = []
+
+    def add(self, values: Values | npt.NDArray[np.int64]) -> None:
+        self._count += len(values)
+        self._sum += values.sum().item()
+        self._last = values[-1].item()
+        if self._stream.form == "explicit":
+            self._min, self._max = min(self._min, values.min().item()), max(self._max, values.max().item())
+            self._buckets += self._binned(values)
+        elif self._stream.form == "exponential":
+            self._summaries = [merge([*self._summaries, summarize(values)])]
+
+    def add_summary(self, summary: Summary) -> None:
+        """For a tensor under a View that asks for something other than an exponential histogram."""
+        if summary.count:
+            self._count += summary.count
+            self._sum += summary.mean * summary.count
+            self._last = summary.mean
+            self._min, self._max = min(self._min, summary.min), max(self._max, summary.max)
+            self._buckets += self._binned(*_midpoints(summary))
+
+    def point(self, attributes: Mapping[str, Any], start: int, time: int) -> Point:
+        stream = self._stream
+        if stream.form == "exponential":
+            return exponential_point(stream, merge(self._summaries), attributes, start, time)
+        if stream.form == "explicit":
+            buckets = self._buckets.tolist()
+            return export.HistogramDataPoint(
+                attributes, start, time, self._count, self._sum, buckets, stream.bounds, self._min, self._max
+            )
+        return export.NumberDataPoint(
+            attributes, start, time, self._sum if stream.form == "sum" else self._last
+        )
+
+    def _binned(self, values: npt.ArrayLike, counts: list[int] | None = None) -> npt.NDArray[np.int64]:
+        indices = np.searchsorted(self._stream.bounds, values)
+        return np.bincount(indices, counts, len(self._buckets)).astype(np.int64)
+
+
+def tensor_point(stream: Stream, summaries: list[Summary], attributes: Mapping[str, Any], time: int) -> Point:
+    """A snapshot of one tensor, or of several that a View merges."""
+    if stream.form == "exponential":
+        summary = summaries[0] if len(summaries) == 1 else merge(summaries)
+        return exponential_point(stream, summary, attributes, time - 1, time)
+    total = Total(stream)
+    for summary in summaries:
+        total.add_summary(summary)
+    return total.point(attributes, time - 1, time)
+
+
+def exponential_point(
+    stream: Stream, summary: Summary, attributes: Mapping[str, Any], start: int, time: int
+) -> Point:
+    summary = summary.fit(stream.max_scale, stream.max_size)
+    total: Any = summary.mean * summary.count
+    extremes: Any = (summary.min, summary.max) if summary.count else (None, None)
+    return export.ExponentialHistogramDataPoint(
+        attributes,
+        start,
+        time,
+        summary.count,
+        total if summary.min >= 0 and math.isfinite(total) else None,  # type: ignore[arg-type] # OTLP's rule.
+        summary.scale,
+        summary.zero_count,
+        export.Buckets(summary.positive.offset, summary.positive.bucket_counts),
+        export.Buckets(summary.negative.offset, summary.negative.bucket_counts),
+        0,
+        *extremes,
+    )
+
+
+def as_metrics(points: Iterable[tuple[Stream, Point]]) -> list[export.Metric]:
+    by_stream: dict[Stream, list[Any]] = {}
+    for stream, point in points:
+        by_stream.setdefault(stream, []).append(point)
+    return [export.Metric(s.name, s.description, s.unit, _data(s, group)) for s, group in by_stream.items()]
+
+
+def _data(stream: Stream, points: list[Any]) -> export.DataT:
+    if stream.form == "last":
+        return export.Gauge(points)
+    if stream.form == "sum":
+        return export.Sum(points, _CUMULATIVE, stream.monotonic)
+    if stream.form == "explicit":
+        return export.Histogram(points, _CUMULATIVE)
+    return export.ExponentialHistogram(points, _CUMULATIVE)
+
+
+def _midpoints(summary: Summary) -> tuple[Values, list[int]]:
+    """One value to stand for each bucket, and how many it stands for."""
+    values, counts = [np.zeros(1)], [summary.zero_count]
+    for sign, buckets in ((1, summary.positive), (-1, summary.negative)):
+        indices = buckets.offset + np.arange(len(buckets.bucket_counts))
+        values.append(sign * np.exp2((indices + 0.5) / 2.0**summary.scale))
+        counts += buckets.bucket_counts
+    return np.clip(np.concatenate(values), summary.min, summary.max), counts

@@ -1,0 +1,120 @@
+"""A bounded queue of I/O, and the thread that works it off. Each destination has its own."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from otel_ml._faults import contain, warn_once
+
+
+class _Job(NamedTuple):
+    run: Callable[[], object]
+    items: int
+    size: int
+    charge: Callable[[int], None] | None
+
+
+class Outbox:
+    """Runs jobs in order. When it is full, a `lossless` one makes the caller wait; others drop the oldest.
+
+    A job that raises OSError or returns False has failed, and its items count as dropped.
+    """
+
+    def __init__(self, name: str, capacity: int, *, lossless: bool = False) -> None:
+        self.name = name
+        self.dropped = 0
+        self._capacity, self._lossless = capacity, lossless
+        self._jobs: deque[_Job] = deque()
+        self._running: _Job | None = None
+        self._size = 0
+        self._closed = False
+        self._changed = threading.Condition()
+        self.thread = threading.Thread(target=self._work, name=f"otel-ml {name}", daemon=True)
+        with suppress(RuntimeError):  # No thread can start while the interpreter exits. `put` copes.
+            self.thread.start()
+
+    def put(
+        self,
+        run: Callable[[], object],
+        *,
+        items: int = 1,
+        size: int | None = None,
+        charge: Callable[[int], None] | None = None,
+    ) -> None:
+        """`size` counts against the capacity, and is `items` unless given. `charge` is told the CPU time."""
+        job = _Job(run, items, items if size is None else size, charge)
+        if not self.thread.is_alive():
+            self._run(job)
+            return
+        with self._changed:
+            while self._jobs and self._size + job.size > self._capacity:
+                if self._lossless:
+                    warn_once(
+                        self, f"{self.name} is slower than the run, which now waits so that nothing is lost"
+                    )
+                    self._changed.wait()
+                else:
+                    warn_once(self, f"{self.name} cannot keep up; the oldest telemetry for it is dropped")
+                    self._drop(self._jobs.popleft())
+            self._jobs.append(job)
+            self._size += job.size
+            self._changed.notify_all()
+
+    def wait(self, deadline: float | None = None) -> bool:
+        """Wait until all is done, or until `deadline` by `time.monotonic`."""
+        with self._changed:
+            timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
+            return self._changed.wait_for(lambda: not self._jobs and self._running is None, timeout)
+
+    def close(self, deadline: float | None = None) -> None:
+        """Give up on whatever is left at the deadline."""
+        done = self.wait(deadline)
+        with self._changed:
+            self._closed = True
+            while self._jobs:
+                self._drop(self._jobs.popleft())
+            if self._running is not None:
+                self.dropped += self._running.items
+            self._changed.notify_all()
+        if done and self.thread.is_alive():
+            self.thread.join()
+
+    def _drop(self, job: _Job) -> None:
+        self._size -= job.size
+        self.dropped += job.items
+
+    def _work(self) -> None:
+        while self._next():
+            with suppress(Exception):  # Raised only in tests, which have noted it by now.
+                self._run(self._running)
+
+    def _next(self) -> bool:
+        with self._changed:
+            if self._running is not None:
+                self._size -= self._running.size
+                self._running = None
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: self._jobs or self._closed)
+            self._running = self._jobs.popleft() if self._jobs else None
+            return self._running is not None
+
+    def _run(self, job: _Job | None) -> None:
+        assert job is not None
+        started = time.thread_time_ns()
+        delivered = False
+        try:
+            delivered = job.run() is not False
+        except OSError as error:
+            warn_once((self, "failed"), f"cannot write to {self.name}: {error}")
+        except Exception as error:
+            contain(error, f"writing to {self.name}")
+        finally:
+            if not delivered and not self._closed:
+                self.dropped += job.items
+            if job.charge is not None:
+                job.charge(time.thread_time_ns() - started)

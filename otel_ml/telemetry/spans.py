@@ -1,0 +1,132 @@
+"""A finished step is replayed as SDK spans: one small trace a step."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import random
+from contextvars import ContextVar
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+
+from otel_ml._version import __version__
+from otel_ml.telemetry import names
+from otel_ml.telemetry.identity import Identity
+from otel_ml.telemetry.stamps import PAUSE, PHASE_NAMES, Interval, intervals, rank
+from otel_ml.telemetry.step import BATCH_SIZE, LOSS, PREDICT, Step
+
+MAX_CHILDREN = 256
+_NO_PARENT = Context()
+_trace_id: ContextVar[int] = ContextVar("otel_ml_trace_id", default=0)
+
+
+class _Ids(IdGenerator):
+    """The SDK's generator draws from the global `random`, which would shift the user's seeded sequence."""
+
+    def __init__(self) -> None:
+        self._random = random.Random()
+
+    def generate_span_id(self) -> int:
+        return self._random.getrandbits(64) or 1
+
+    def generate_trace_id(self) -> int:
+        return _trace_id.get() or self._random.getrandbits(128) or 1
+
+
+class Replayer:
+    def __init__(self, provider: trace.TracerProvider, identity: Identity, epoch: int) -> None:
+        self._tracer = provider.get_tracer(names.SCOPE, __version__)
+        if hasattr(self._tracer, "id_generator"):
+            # Only our own tracer is changed: the provider's others keep their generator.
+            self._tracer.id_generator = _Ids()
+        self._identity = identity
+        self._epoch = epoch
+
+    def replay(self, step: Step) -> None:
+        root = self._start(step)
+        if root.is_recording():
+            if step.error:
+                root.set_status(trace.StatusCode.ERROR, step.error)
+            self._add_phases(step, root)
+        root.end(step.end + self._epoch)
+
+    def _start(self, step: Step) -> trace.Span:
+        parent, links = _NO_PARENT, []
+        if step.caller is not None and step.mode == PREDICT:
+            parent = trace.set_span_in_context(trace.NonRecordingSpan(step.caller), _NO_PARENT)
+        elif step.caller is not None:
+            links = [trace.Link(step.caller)]
+        token = _trace_id.set(self._derived_trace_id(step))
+        try:
+            return self._tracer.start_span(
+                names.step_span(step.mode),
+                parent,
+                attributes=self._attributes(step),
+                links=links,
+                start_time=step.start + self._epoch,
+            )
+        finally:
+            _trace_id.reset(token)
+
+    def _derived_trace_id(self, step: Step) -> int:
+        """The same on every rank, so that they land in one trace without talking."""
+        who = self._identity
+        key = repr((who.run_id, who.launch, who.child, step.mode, step.number)).encode()
+        return int.from_bytes(hashlib.blake2b(key, digest_size=16).digest(), "big")
+
+    def _attributes(self, step: Step) -> dict[str, Any]:
+        attributes: dict[str, Any] = {
+            names.RUN_ID: self._identity.run_id,
+            names.RANK: self._identity.rank,
+            names.MODE: step.mode,
+            names.STEP: step.number,
+        }
+        if (loss := step.scalars.get(LOSS)) is not None:
+            # Jaeger accepts a NaN or an infinity, and then fails every query that finds it.
+            attributes[names.LOSS] = loss if math.isfinite(loss) else _spelled(loss)
+        if 0 <= (batch_size := step.scalars.get(BATCH_SIZE, -1)) < 2**63:
+            attributes[names.BATCH_SIZE] = int(batch_size)
+        if step.skipped:
+            attributes[names.STEP_SKIPPED] = True
+        if step.error:
+            attributes[names.ERROR_TYPE] = step.error
+        return attributes
+
+    def _add_phases(self, step: Step, root: trace.Span) -> None:
+        enclosing = [(step.end, trace.set_span_in_context(root, _NO_PARENT))]
+        for phase in _shown(intervals(step.stamps, step.start, step.end))[:MAX_CHILDREN]:
+            while phase.end > enclosing[-1][0]:
+                enclosing.pop()
+            name = PHASE_NAMES[phase.code]
+            span = self._tracer.start_span(
+                name, enclosing[-1][1], attributes={names.PHASE: name}, start_time=phase.start + self._epoch
+            )
+            span.end(phase.end + self._epoch)
+            enclosing.append((phase.end, trace.set_span_in_context(span, _NO_PARENT)))
+
+
+def _shown(phases: list[Interval]) -> list[Interval]:
+    """Leave out what an adapter saw inside a phase marked by hand, and join its repeats.
+
+    So a model and its loss function make one `forward`, and so do the thousand calls of a recurrent cell.
+    """
+    shown: list[Interval] = []
+    covered_until = 0
+    for phase in phases:
+        if rank(phase.code):
+            covered_until = max(covered_until, phase.end)
+            shown.append(phase)
+        elif phase.end <= covered_until:
+            continue
+        elif shown and shown[-1].code == phase.code:
+            shown[-1] = shown[-1]._replace(end=max(shown[-1].end, phase.end))
+        else:
+            shown.append(phase)
+    return [phase for phase in shown if phase.code != PAUSE]
+
+
+def _spelled(value: float) -> str:
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

@@ -1,0 +1,163 @@
+"""What is known about one step, as it is handed from recording to telemetry."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Protocol
+
+from otel_ml.telemetry.stamps import MAX_STAMPS, fold
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+    from opentelemetry.trace import SpanContext
+
+    from otel_ml.tensors import Summary
+
+TRAIN, EVAL, PREDICT = "train", "eval", "predict"
+
+# The scalars that mean something to us
+LOSS, BATCH_SIZE, GRAD_NORM = "loss", "batch_size", "grad_norm"
+
+# Of tensor names
+GRADIENT_PREFIX, OPTIMIZER_PREFIX = "gradient/", "optimizer/"
+
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+
+
+class Late(Protocol):
+    """A result that an accelerator has yet to deliver. Its step waits for it; the program does not."""
+
+    def ready(self) -> bool: ...
+
+    def finish(self, step: Step) -> None:
+        """Write the result into `step`, waiting for it if need be."""
+
+
+@dataclass
+class Reading:
+    """What was taken from one tensor."""
+
+    name: str
+    collections: tuple[str, ...]
+    shape: tuple[int, ...]
+    summary: Summary | None = None
+    reductions: dict[str, float] = field(default_factory=dict)
+    raw: npt.NDArray[Any] | None = None
+    shard: bool = False
+    by_hand: bool = False  # From `save_tensor`.
+    settled: bool = False  # A later reading in the same step does not replace it.
+    off_schedule: bool = False  # Kept even if its step is not due.
+
+
+class Step:
+    """A step, or a piece of one. Times are `stamps.now()`.
+
+    The defaults live on the class and are never changed in place, so an ordinary step costs two fields.
+    """
+
+    counts = True  # As a step.
+    mode = TRAIN
+    number = 0
+    global_number = 0
+    end = 0
+    has_values = False  # Any of the next seven is in use.
+    saved: Mapping[str, float] = _NOTHING  # The user's scalars. The last value stands.
+    observed: Mapping[str, float] = _NOTHING  # An adapter's scalars. The first value stands.
+    sums: Mapping[str, float] = _NOTHING  # Scalars that add up over micro-batches.
+    norms: Mapping[int, float] = _NOTHING  # What the program's clipping found, for each set of gradients.
+    criteria: Sequence[tuple[str, float]] = ()  # What each loss module returned, under its tensor name.
+    readings: Mapping[str, Reading] = _NOTHING
+    late: Sequence[Late] = ()
+    scalars: Mapping[str, float] = _NOTHING  # All the scalars, once the step is settled.
+    due: frozenset[str] = frozenset()  # The schedules that pick this step for its tensors.
+    error: str | None = None
+    skipped = False  # A loss scaler left the update out.
+    scaled = False  # A loss scaler was in use, so non-finite gradients are an overflow.
+    device_times: dict[int, int] | None = None  # When the accelerator reached each stamp's time.
+    caller: SpanContext | None = None  # The application's span that was current.
+
+    def __init__(self, start: int) -> None:
+        self.start = start
+        self.stamps: list[int] = []
+
+    def stamp(self, code: int, start: int, end: int) -> None:
+        self.stamps += (code, start, ~code, end)
+        if len(self.stamps) > MAX_STAMPS:
+            fold(self.stamps)
+
+    def save(self, name: str, value: float) -> None:
+        self._own("saved", dict)[name] = value
+
+    def observe(self, name: str, value: float) -> None:
+        self._own("observed", dict).setdefault(name, value)
+
+    def set_norm(self, gradients: int, value: float) -> None:
+        self._own("norms", dict)[gradients] = value
+
+    def add(self, name: str, value: float) -> None:
+        sums = self._own("sums", dict)
+        sums[name] = sums[name] + value if name in sums else value
+
+    def add_criterion(self, name: str, value: float) -> None:
+        criteria = self._own("criteria", list)
+        if len(criteria) < MAX_STAMPS:
+            criteria.append((name, value))
+
+    def keep(self, reading: Reading) -> None:
+        readings = self._own("readings", dict)
+        if reading.name not in readings or not readings[reading.name].settled:
+            readings[reading.name] = reading
+
+    def wait_for(self, late: Late) -> None:
+        self._own("late", list).append(late)
+
+    def take_values(self, other: Step) -> None:
+        """Take over all that `other` holds except its times."""
+        self.error = self.error or other.error
+        self.skipped |= other.skipped
+        self.scaled |= other.scaled
+        if not other.has_values:
+            return
+        for name, value in other.saved.items():
+            self.save(name, value)
+        for name, value in other.observed.items():
+            self.observe(name, value)
+        for gradients, value in other.norms.items():
+            self.set_norm(gradients, value)
+        for name, value in other.sums.items():
+            self.add(name, value)
+        for name, value in other.criteria:
+            self.add_criterion(name, value)
+        for reading in other.readings.values():
+            self.keep(reading)
+        for late in other.late:
+            self.wait_for(late)
+
+    def absorb(self, other: Step) -> None:
+        """Take over a later piece of the same step."""
+        self.take_values(other)
+        self.stamps += other.stamps
+        if len(self.stamps) > MAX_STAMPS:
+            fold(self.stamps)
+
+    def _own(self, field: str, kind: type) -> Any:
+        value = getattr(self, field)
+        if type(value) is not kind:
+            self.has_values = True
+            value = vars(self).setdefault(field, kind())  # Atomic, should two threads come at once.
+        return value
+
+
+class Afterthought(Step):
+    """Values saved between steps. They are filed under the step before, and take no time."""
+
+    counts = False
+
+    def __init__(self, at: int, about: Step | None) -> None:
+        super().__init__(at)
+        self.end = at
+        self.about = about
+        if about is not None:
+            self.mode, self.number, self.due = about.mode, about.number, about.due
