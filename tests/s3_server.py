@@ -56,6 +56,10 @@ class Server:
             self._process = subprocess.Popen(
                 command, cwd=self._folder, env=environment, stdout=log, stderr=log
             )
+        # It also listens on Unix sockets, and not all of them can be put elsewhere.
+        self._sockets = [
+            f"seaweedfs-{name.replace('.port', '').replace('.', '-')}-{ports[name]}.sock" for name in names
+        ]
         atexit.register(self._stop, os.getpid())
         self.client = botocore.session.Session().create_client(
             "s3",
@@ -71,17 +75,23 @@ class Server:
         deadline = time.monotonic() + 90
         while self._process.poll() is None and time.monotonic() < deadline:
             try:
-                return self.client.put_object(Bucket="ready", Key="ready", Body=b"ready")
+                # Soon after its start it stalls once for 15 s, while making room for a new bucket.
+                for bucket, key in itertools.product(("ready-1", "ready-2"), "abc"):
+                    self.client.put_object(Bucket=bucket, Key=key, Body=b"ready")
+                return
             except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
                 time.sleep(0.2)
         with open(self._log) as log:
-            return pytest.fail(f"SeaweedFS did not start:\n{log.read()[-3000:]}")
+            pytest.fail(f"SeaweedFS did not start:\n{log.read()[-3000:]}")
 
     def _stop(self, owner):
         if os.getpid() == owner:
             self._process.kill()
             self._process.wait()
             shutil.rmtree(self._folder, ignore_errors=True)
+            for name in self._sockets:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(os.path.join("/tmp", name))
 
 
 @dataclass

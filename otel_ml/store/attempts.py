@@ -124,7 +124,11 @@ def _is_of_launch(folder: Folder, member: Member) -> bool:
         manifest = read_manifest(folder) or {}
     except DamagedData:
         return False
-    return manifest.get("version") == layout.VERSION and manifest.get("launch") == member.launch
+    return (
+        manifest.get("version") == layout.VERSION
+        and manifest.get("launch") == member.launch
+        and (member.is_guest or manifest.get("num_workers") == member.num_workers)
+    )
 
 
 def _manifest(member: Member) -> bytes:

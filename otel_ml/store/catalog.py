@@ -62,6 +62,7 @@ class Catalog:
         self._slots: dict[tuple[tuple[str, ...], tuple[str, ...]], Slots] = {}
         self._contents: dict[bytes, Contents] = {}
         self._last_complete = -1
+        self._last_steps: dict[ModeKeys, int] = {}
         # By mode, worker and step. GLOBAL has every entry, at its global step.
         self.entries: dict[ModeKeys, dict[str, dict[int, Entry]]] = {mode: {} for mode in ModeKeys}
         self.names: set[str] = set()
@@ -81,6 +82,10 @@ class Catalog:
             if step in entries:
                 yield entries[step]
 
+    def find(self, step: int, mode: ModeKeys) -> Entry | None:
+        """Any worker's entry for the step. One that is known already costs no look at the folder."""
+        return next(self.at(step, mode), None) or next(self.refresh().at(step, mode), None)
+
     def steps(self, mode: ModeKeys, incomplete_too: bool = False, name: str | None = None) -> list[int]:
         found: set[int] = set()
         for worker, entries in self.entries[mode].items():
@@ -94,7 +99,9 @@ class Catalog:
 
     def has_passed(self, step: int, mode: ModeKeys) -> bool:
         """Whether all that the step will ever hold is here."""
-        return self.final or any(complete >= step for complete in self.steps(mode)[-1:])
+        if not self.final and mode not in self._last_steps:
+            self._last_steps[mode] = max(self.steps(mode), default=-1)
+        return self.final or step <= self._last_steps[mode]
 
     def slots(self, mode: ModeKeys) -> set[Slots]:
         if mode is ModeKeys.GLOBAL:
@@ -178,5 +185,6 @@ class Catalog:
         ranks = [
             steps for worker, steps in self.entries[ModeKeys.GLOBAL].items() if not layout.host_of(worker)
         ]
+        self._last_steps.clear()
         counts = Counter(chain.from_iterable(ranks))
         self._last_complete = max((step for step, n in counts.items() if n >= self._num_workers), default=-1)

@@ -12,10 +12,10 @@ from otel_ml.store.errors import DamagedData
 from otel_ml.store.folder import check_name
 
 _BINARY = getattr(os, "O_BINARY", 0)
-# Opening a pipe that poses as a file would otherwise wait for ever.
-_READ = os.O_RDONLY | _BINARY | getattr(os, "O_NONBLOCK", 0)
+_READ = os.O_RDONLY | _BINARY
 _WRITE = os.O_WRONLY | os.O_CREAT | _BINARY | getattr(os, "O_NOFOLLOW", 0)
-_MAX_REMEMBERED = 1 << 14
+_ALLOCATED_ON_TRUST = 1 << 20
+_MAX_REMEMBERED = 1 << 16
 
 
 class DiskFolder:
@@ -50,11 +50,12 @@ class DiskFolder:
         return os.path.lexists(os.path.join(self.path, name))
 
     def read(self, name: str, limit: int) -> bytes:
-        descriptor, size = self._open(name)
+        descriptor = os.open(self._resolve(name), _READ)
         try:
+            size = os.fstat(descriptor).st_size
             if size > limit:
                 raise DamagedData(f"a file of more than {limit} bytes")
-            return _read(descriptor, size)
+            return _read(descriptor, 0, size)
         finally:
             os.close(descriptor)
 
@@ -66,10 +67,11 @@ class DiskFolder:
                 yield error
 
     def read_range(self, name: str, start: int, length: int) -> bytes:
-        descriptor, size = self._open(name)
+        descriptor = os.open(self._resolve(name), _READ)
         try:
-            os.lseek(descriptor, min(start, size), os.SEEK_SET)
-            return _read(descriptor, max(0, min(length, size - start)))
+            if length > _ALLOCATED_ON_TRUST:
+                length = max(0, min(length, os.fstat(descriptor).st_size - start))
+            return _read(descriptor, start, length)
         finally:
             os.close(descriptor)
 
@@ -132,14 +134,6 @@ class DiskFolder:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             return os.open(path, _WRITE | flags, 0o666)
 
-    def _open(self, name: str) -> tuple[int, int]:
-        descriptor = os.open(self._resolve(name), _READ)
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            os.close(descriptor)
-            raise PermissionError(f"{name!r} is not a plain file")
-        return descriptor, status.st_size
-
     def _scan(self, directory: str) -> list[os.DirEntry[str]]:
         try:
             with os.scandir(self._resolve(directory)) as entries:
@@ -157,18 +151,26 @@ class DiskFolder:
         if path is None:
             check_name(name)
             path = self._target(name)
-            if os.path.splitdrive(name.rpartition("/")[2])[0] or (
-                os.path.islink(path) and not self._holds(path)
-            ):
+            if os.path.splitdrive(name.rpartition("/")[2])[0]:
                 raise PermissionError(f"{name!r} leads outside the run folder")
-            if len(self._inside) >= _MAX_REMEMBERED:
-                self._inside.clear()
-            self._inside[name] = path
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                self._check(name, path)
+                if len(self._inside) >= _MAX_REMEMBERED:
+                    self._inside.clear()
+                self._inside[name] = path
         return path
 
-    def _holds(self, path: str) -> bool:
-        root = os.path.realpath(self.path)
-        return os.path.join(os.path.realpath(path), "").startswith(os.path.join(root, ""))
+    def _check(self, name: str, path: str) -> None:
+        kind = os.lstat(path).st_mode
+        if stat.S_ISLNK(kind):
+            root = os.path.join(os.path.realpath(self.path), "")
+            if not os.path.join(os.path.realpath(path), "").startswith(root):
+                raise PermissionError(f"{name!r} leads outside the run folder")
+            if not os.path.exists(path):
+                raise PermissionError(f"{name!r} is a broken link")
+            kind = os.stat(path).st_mode
+        if not (stat.S_ISREG(kind) or stat.S_ISDIR(kind)):
+            raise PermissionError(f"{name!r} is not a plain file")
 
 
 def _link(draft: str, path: str, data: bytes) -> None:
@@ -182,9 +184,17 @@ def _link(draft: str, path: str, data: bytes) -> None:
             file.write(data)
 
 
-def _read(descriptor: int, length: int) -> bytes:
-    data = os.read(descriptor, length)
-    while len(data) < length and (more := os.read(descriptor, length - len(data))):
+def _seek_and_read(descriptor: int, length: int, start: int, /) -> bytes:
+    os.lseek(descriptor, start, os.SEEK_SET)
+    return os.read(descriptor, length)
+
+
+_read_at = os.pread if hasattr(os, "pread") else _seek_and_read
+
+
+def _read(descriptor: int, start: int, length: int) -> bytes:
+    data = _read_at(descriptor, length, start)
+    while len(data) < length and (more := _read_at(descriptor, length - len(data), start + len(data))):
         data += more
     return data
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,7 +17,7 @@ from otel_ml.store import tfrecord
 from otel_ml.store.errors import DamagedData
 from otel_ml.store.events import DTYPES
 from otel_ml.store.limits import MAX_TEXT_BYTES, checked_shape
-from otel_ml.store.protobuf import BYTES, FIXED32, VARINT, read_fields
+from otel_ml.store.protobuf import BYTES, FIXED32, VARINT, read_fields, read_varint
 from otel_ml.store.window import Window
 
 # Each is `field number << 3 | wire type`.
@@ -26,8 +28,15 @@ _DTYPE = _SIZE = 1 << 3 | VARINT
 _SHAPE = _DIMENSION = _PLUGIN_TEXT = 2 << 3 | BYTES
 _CONTENT, _STRING = 4 << 3 | BYTES, 8 << 3 | BYTES
 
+# The time, the step unless it is 0, and the Summary's size.
+_USUAL_START = re.compile(
+    rb"\x09.{8}(?:\x10(%b))?\x2a(%b)" % ((rb"[\x80-\xff]{0,9}[\0-\x7f]",) * 2), re.DOTALL
+)
+_SEAL_BYTES = 6
 _STRING_DTYPES = (0, 7)
 _MAX_DESCRIPTION_BYTES = 1 << 16  # Of a shape, whose labels repeat the tensor's name, or of metadata.
+_MAX_HEAD_BYTES = 2048
+_MAX_FORMS_KEPT = 1 << 14
 
 
 class Event(NamedTuple):
@@ -38,20 +47,36 @@ class Event(NamedTuple):
     mode_step: int
 
 
+class _Form(NamedTuple):
+    """A tensor within a Summary message, from whose start the offsets count."""
+
+    name: str
+    dtype: np.dtype[Any] | None  # None for text.
+    shape: tuple[int, ...]
+    content: tuple[int, int]  # Of text, the whole Tensor message.
+    metadata: tuple[int, int]
+    head: int  # How many bytes decide all of the above, or 0 if some follow the content.
+
+
+def parse_data(record: bytes, name: str) -> NDArray[Any]:
+    """The values in a framed record, which an index says is that of `name`."""
+    _, origin, forms = _locate(record)
+    for form in forms:
+        if form.name in (name, "") or form.name == name.encode(errors="backslashreplace").decode():
+            return _load(record, origin, form)
+    raise DamagedData(f"{name!r} is not where its index says")
+
+
 def parse(record: bytes) -> list[Event]:
     """The tensors of a framed record: one, or none if it holds something else."""
-    if tfrecord.record_size(record) != len(record):
-        raise DamagedData("a record is cut off")
-    fields = read_fields(record, tfrecord.HEADER_SIZE, len(record) - len(tfrecord.FOOTER))
-    tfrecord.verify(record, sealed=bool(fields) and fields[-1][0] == _SEAL)
-    step, values = 0, []
-    for key, start, end in fields:
-        if key == _STEP:
-            step = start
-        elif key == _SUMMARY:
-            values += read_fields(record, start, end)
-    events = [_parse_value(record, start, end, step) for key, start, end in values if key == _VALUE]
-    return [event for event in events if event is not None]
+    step, origin, forms = _locate(record)
+    events = []
+    for form in forms:
+        start, end = form.metadata
+        mode, mode_step = _parse_metadata(_description(record, origin + start, origin + end))
+        data = _load(record, origin, form)
+        events.append(Event(form.name, step, data, mode, step if mode_step is None else mode_step))
+    return events
 
 
 def scan(file: Window, on_damage: Callable[[DamagedData], None]) -> Iterator[tuple[Event, int, int]]:
@@ -61,48 +86,105 @@ def scan(file: Window, on_damage: Callable[[DamagedData], None]) -> Iterator[tup
             events = parse(record)
         except DamagedData as error:
             on_damage(error)
-        else:
-            yield from ((event, offset, len(record)) for event in events)
+            continue
+        for event in events:
+            yield event, offset, len(record)
 
 
-def _parse_value(record: bytes, first: int, last: int, step: int) -> Event | None:
-    name, data, mode, mode_step = "", None, ModeKeys.GLOBAL, None
-    for key, start, end in read_fields(record, first, last):
-        if key == _NAME:
-            name = record[start:end].decode(errors="replace")
-        elif key == _TENSOR:
-            data = _parse_tensor(record, start, end)
-        elif key == _METADATA:
-            mode, mode_step = _parse_metadata(_description(record, start, end))
-    return None if data is None else Event(name, step, data, mode, step if mode_step is None else mode_step)
+def _locate(record: bytes) -> tuple[int, int, list[_Form]]:
+    """Verify a record, and return its step, the offset of its Summary, and the tensors in that."""
+    last = len(record) - len(tfrecord.FOOTER)
+    if last < tfrecord.HEADER_SIZE or not record.startswith(tfrecord.header(last - tfrecord.HEADER_SIZE)):
+        raise DamagedData("a record is cut off, or its header corrupt")
+    step, start, end, sealed = _match_usual_event(record, last) or _parse_any_event(record, last)
+    tfrecord.verify(record, sealed)
+    return step, start, _forms(record, start, end)
 
 
-def _parse_tensor(record: bytes, first: int, last: int) -> NDArray[Any]:
-    number, offset, size, strings = 0, 0, 0, []
-    shape: tuple[int, ...] = ()
-    for key, start, end in read_fields(record, first, last):
-        if key == _DTYPE:
-            number = start
-        elif key == _SHAPE:
-            shape = _parse_shape(_description(record, start, end))
-        elif key == _CONTENT:
-            offset, size = start, end - start
-        elif key == _STRING:
-            strings.append(record[start:end].decode(errors="replace"))
-    if number in _STRING_DTYPES and not size:
-        if 4 * len(strings) * max(map(len, strings), default=0) > MAX_TEXT_BYTES:
-            raise DamagedData(f"more than {MAX_TEXT_BYTES} bytes of text")
-        return np.array(strings, dtype=str)
-    dtype = DTYPES.get(number)
-    if dtype is None:
+def _match_usual_event(record: bytes, last: int) -> tuple[int, int, int, bool] | None:
+    """What `_parse_any_event` returns, three times as fast, for fields in the order that writers use."""
+    match = _USUAL_START.match(record, tfrecord.HEADER_SIZE)
+    if match is None:
+        return None
+    step, size = match.groups(b"\0")
+    start = match.end()
+    end = start + _varint(size)
+    sealed = end + _SEAL_BYTES == last and record.startswith(tfrecord.SEAL_TAG, end)
+    return (_varint(step), start, end, sealed) if sealed or end == last else None
+
+
+def _parse_any_event(record: bytes, last: int) -> tuple[int, int, int, bool]:
+    """The step, where the Summary starts and ends, and whether there is a seal."""
+    event = {key: (start, end) for key, start, end in read_fields(record, tfrecord.HEADER_SIZE, last)}
+    return event.get(_STEP, (0, 0))[0], *event.get(_SUMMARY, (0, 0)), _SEAL in event
+
+
+@lru_cache(maxsize=1 << 14)
+def _varint(encoded: bytes) -> int:
+    return read_varint(encoded, 0)[0]
+
+
+# A tensor's records begin alike from step to step, so each beginning is parsed once. This holds them by the
+# Summary's size and then the beginning's.
+_known: dict[int, dict[int, dict[bytes, list[_Form]]]] = {}
+_learned = itertools.count(1)
+
+
+def _forms(record: bytes, start: int, end: int) -> list[_Form]:
+    for head, by_beginning in tuple(_known.get(end - start, {}).items()):
+        if forms := by_beginning.get(record[start : start + head]):
+            return forms
+    values = [(first, last) for key, first, last in read_fields(record, start, end) if key == _VALUE]
+    forms = [form for first, last in values if (form := _parse_value(record, start, first, last))]
+    if len(values) == len(forms) == 1 and 0 < forms[0].head <= _MAX_HEAD_BYTES:
+        if next(_learned) % _MAX_FORMS_KEPT == 0:
+            _known.clear()
+        head = forms[0].head
+        _known.setdefault(end - start, {}).setdefault(head, {})[record[start : start + head]] = forms
+    return forms
+
+
+def _parse_value(record: bytes, origin: int, first: int, last: int) -> _Form | None:
+    value = {key: (start, end) for key, start, end in read_fields(record, first, last)}
+    if _TENSOR not in value:
+        return None
+    tensor = {key: (start, end) for key, start, end in read_fields(record, *value[_TENSOR])}
+    name, metadata = value.get(_NAME, (origin, origin)), value.get(_METADATA, (origin, origin))
+    number, _ = tensor.get(_DTYPE, (0, 0))
+    shape = _parse_shape(_description(record, *tensor.get(_SHAPE, (0, 0))))
+    is_text = number in _STRING_DTYPES and _CONTENT not in tensor
+    start, end = value[_TENSOR] if is_text else tensor.get(_CONTENT, (origin, origin))
+    if not is_text and number not in DTYPES:
         raise DamagedData(f"unknown dtype {number}")
-    if math.prod(shape) * dtype.itemsize != size:
+    if not is_text and math.prod(shape) * DTYPES[number].itemsize != end - start:
         raise DamagedData("a shape that does not fit its values")
+    return _Form(
+        record[slice(*name)].decode(errors="replace"),
+        None if is_text else DTYPES[number],
+        shape,
+        (start - origin, end - origin),
+        (metadata[0] - origin, metadata[1] - origin),
+        start - origin if not is_text and origin < name[1] < start and end == value[_TENSOR][1] else 0,
+    )
+
+
+def _load(record: bytes, origin: int, form: _Form) -> NDArray[Any]:
+    start, end = form.content
+    if form.dtype is None:
+        return _load_text(record, origin + start, origin + end)
     try:
         # The copy is aligned and writable, and lets go of the record.
-        return np.ndarray(shape, dtype, record, offset).copy()
+        return np.ndarray(form.shape, form.dtype, record, origin + start).copy()
     except ValueError:
         raise DamagedData("a shape with an impossible size") from None
+
+
+def _load_text(record: bytes, first: int, last: int) -> NDArray[Any]:
+    fields = read_fields(record, first, last)
+    strings = [record[start:end].decode(errors="replace") for key, start, end in fields if key == _STRING]
+    if 4 * len(strings) * max(map(len, strings), default=0) > MAX_TEXT_BYTES:
+        raise DamagedData(f"more than {MAX_TEXT_BYTES} bytes of text")
+    return np.array(strings, dtype=str)
 
 
 def _description(record: bytes, start: int, end: int) -> bytes:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from otel_ml.collections import ModeKeys
 from otel_ml.store import tfrecord
 from otel_ml.store.checksum import Buffer, crc32c, crc32c_each
-from otel_ml.store.limits import MAX_DIMENSIONS, MAX_MESSAGE_FIELDS, MAX_RECORD_BYTES, MAX_TEXT_BYTES
+from otel_ml.store.limits import MAX_MESSAGE_FIELDS, MAX_RECORD_BYTES, MAX_TEXT_BYTES
 from otel_ml.store.protobuf import bytes_field, double_field, int_field
 
 REDUCTION_PREFIX = "smdebug/reductions/"
@@ -38,6 +38,7 @@ DTYPES: dict[int, np.dtype[Any]] = {
 # Those that smdebug can read, narrowest first.
 _READABLE = {DTYPES[number]: number for number in (10, 4, 3, 9, 19, 1, 2, 18)}
 _FLOAT64 = 2
+_MAX_DIMENSIONS = 32  # What NumPy 1 can read.
 _ROOM_FOR_NAMES = 1 << 20
 
 
@@ -61,8 +62,8 @@ def storable(array: NDArray[Any]) -> NDArray[Any]:
     dtype = array.dtype if array.dtype in _READABLE else _widened(array)
     if array.size * dtype.itemsize > MAX_RECORD_BYTES - _ROOM_FOR_NAMES:
         raise ValueError("a record holds at most 2 GiB")
-    if array.ndim > MAX_DIMENSIONS:
-        raise ValueError(f"a record has at most {MAX_DIMENSIONS} dimensions")
+    if array.ndim > _MAX_DIMENSIONS:
+        raise ValueError(f"a record has at most {_MAX_DIMENSIONS} dimensions")
     if dtype is array.dtype:
         return array
     with np.errstate(all="ignore"):

@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
+_MAX_PATH, _MAX_PART = 512, 255
+
 
 class Folder(Protocol):
     """Names are relative and use `/`. Every failure is an OSError, and a missing file a FileNotFoundError."""
@@ -73,5 +75,6 @@ def open_parent(path: str | os.PathLike[str]) -> tuple[Folder, str]:
 def check_name(name: str) -> None:
     """Refuse a name that could lead out of its folder."""
     parts = name.split("/")
-    if ".." in parts or "" in parts or "\\" in name or not name.isprintable():
-        raise PermissionError(f"{name!r} is not a file within the run folder")
+    too_long = len(name) > _MAX_PATH or any(len(part.encode(errors="replace")) > _MAX_PART for part in parts)
+    if too_long or ".." in parts or "" in parts or "\\" in name or not name.isprintable():
+        raise PermissionError(f"{name!r:.300} is not a file within the run folder")

@@ -51,34 +51,38 @@ class Scanner:
 
     def __init__(self) -> None:
         self.offset = 0
+        self._wasted = 0
 
     def read(self, file: Window, on_damage: Callable[[DamagedData], None]) -> Iterator[Frame]:
         """The whole frames that follow. `offset` is left before an unfinished last one."""
         while self.offset + _HEADER_SIZE <= file.size:
             try:
-                frame = _read_frame(file, self.offset)
+                frame = self._read_frame(file)
             except DamagedData as error:
                 on_damage(error)
-                self.offset = file.find(_MAGIC, self.offset + 1)
+                # Frames within frames could otherwise make us read the file over and over.
+                self.offset = (
+                    file.size if self._wasted > 2 * file.size else file.find(_MAGIC, self.offset + 1)
+                )
                 continue
             if frame is None:
                 return
             self.offset = frame.end
             yield frame
 
-
-def _read_frame(file: Window, offset: int) -> Frame | None:
-    header = file.read(offset, _HEADER_SIZE)
-    if not header.startswith(_MAGIC) or zlib.crc32(header[:-4]).to_bytes(4, "little") != header[16:]:
-        raise DamagedData("a frame's header is corrupt")
-    _, kind, mode, _, length, crc = _HEADER.unpack_from(header)
-    if length > MAX_FRAME_BYTES:
-        raise DamagedData(f"a frame of more than {MAX_FRAME_BYTES} bytes")
-    end = offset + _HEADER_SIZE + length
-    if end > file.size:
-        return None
-    payload = file.read(offset + _HEADER_SIZE, length)
-    if zlib.crc32(payload) != crc:
-        raise DamagedData("a frame's checksum is wrong")
-    split = 4 + int.from_bytes(payload[:4], "little")
-    return Frame(kind, _MODES.get(mode, ModeKeys.GLOBAL), payload[4:split], payload[split:], end)
+    def _read_frame(self, file: Window) -> Frame | None:
+        header = file.read(self.offset, _HEADER_SIZE)
+        if not header.startswith(_MAGIC) or zlib.crc32(header[:-4]).to_bytes(4, "little") != header[16:]:
+            raise DamagedData("a frame's header is corrupt")
+        _, kind, mode, _, length, crc = _HEADER.unpack_from(header)
+        if length > MAX_FRAME_BYTES:
+            raise DamagedData(f"a frame of more than {MAX_FRAME_BYTES} bytes")
+        end = self.offset + _HEADER_SIZE + length
+        if end > file.size:
+            return None
+        payload = file.read(self.offset + _HEADER_SIZE, length)
+        if zlib.crc32(payload) != crc:
+            self._wasted += length
+            raise DamagedData("a frame's checksum is wrong")
+        split = 4 + int.from_bytes(payload[:4], "little")
+        return Frame(kind, _MODES.get(mode, ModeKeys.GLOBAL), payload[4:split], payload[split:], end)

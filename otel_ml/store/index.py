@@ -47,7 +47,8 @@ def merge(old: bytes, new: bytes, offset: int) -> bytes:
     shapes = parse_shapes(first) | parse_shapes(second)
     # For smdebug, a shape hides the value of the same name.
     shapes = {name: shape for name, shape in shapes.items() if name not in records}
-    return encode(meta, [encode_records(records.items())], shapes)
+    # A live reader knows a changed index by its size.
+    return encode(meta, [encode_records(records.items())], shapes).ljust(len(old) + 1)
 
 
 def parse_meta(document: dict[str, Any]) -> Meta:

@@ -52,10 +52,10 @@ def read_fields(data: bytes, start: int, end: int) -> list[tuple[int, int, int]]
         for _ in range(MAX_MESSAGE_FIELDS + 1):
             if at >= end:
                 break
-            key, at = (data[at], at + 1) if data[at] < 128 else _read_varint(data, at)
+            key, at = (data[at], at + 1) if data[at] < 128 else read_varint(data, at)
             wire_type = key & 7
             if wire_type in (BYTES, VARINT) and key > 7:
-                value, at = (data[at], at + 1) if data[at] < 128 else _read_varint(data, at)
+                value, at = (data[at], at + 1) if data[at] < 128 else read_varint(data, at)
                 if wire_type == BYTES:
                     value, at = at, at + value
             elif wire_type in (FIXED32, FIXED64) and key > 7:
@@ -72,7 +72,8 @@ def read_fields(data: bytes, start: int, end: int) -> list[tuple[int, int, int]]
     return found
 
 
-def _read_varint(data: bytes, at: int) -> tuple[int, int]:
+def read_varint(data: bytes, at: int) -> tuple[int, int]:
+    """The number at that offset, and the offset after it."""
     value = 0
     for shift in range(0, 70, 7):
         byte = data[at]

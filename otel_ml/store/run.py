@@ -6,9 +6,9 @@ import copy
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -156,7 +156,7 @@ class Run:
 
     def mode_modestep(self, global_step: int) -> tuple[ModeKeys, int] | tuple[None, None]:
         stored = self._stored
-        for entry in stored.catalog.refresh().at(global_step, GLOBAL):
+        if entry := stored.catalog.find(global_step, GLOBAL):
             return entry.mode, entry.mode_step
         for worker in stored.streams.refresh().workers[:1]:
             for block in (stored.steps.table(worker, mode) for mode in stored.steps.outline(worker)):
@@ -174,7 +174,7 @@ class Run:
         mode, stored = as_mode(mode), self._stored
         if mode is GLOBAL:
             return mode_step
-        for entry in stored.catalog.refresh().at(mode_step, mode):
+        if entry := stored.catalog.find(mode_step, mode):
             return entry.global_step
         for worker in stored.streams.refresh().workers[:1]:
             block = stored.steps.table(worker, mode)
@@ -266,6 +266,17 @@ class Run:
 
     def scalar_names(self, mode: Mode | None = None) -> list[str]:
         return scalars.names(self, self._stored, None if mode is None else as_mode(mode))
+
+    # OpenTelemetry
+
+    def otlp(
+        self, signal: Literal["spans", "metrics"], worker: str | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Each stored export request as OTLP JSON, worker by worker."""
+        streams = self._stored.streams.refresh()
+        self._stored.check_worker(worker)
+        for candidate in streams.workers if worker is None else [worker]:
+            yield from streams.documents(candidate, signal)
 
     # pandas. Each covers every mode and worker unless it is given one.
 

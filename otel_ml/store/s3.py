@@ -67,7 +67,8 @@ class Client:
             found.update((item["Key"], item["Size"]) for item in page.get("Contents", ()))
             found.update((item["Prefix"], 0) for item in page.get("CommonPrefixes", ()))
             if not page.get("IsTruncated"):
-                return found
+                # After StartAfter, SeaweedFS can run on past the prefix.
+                return {key: size for key, size in found.items() if key.startswith(prefix)}
             optional["ContinuationToken"] = page["NextContinuationToken"]
 
     def connect(self) -> Any:

@@ -6,8 +6,11 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from otel_ml.store import frames, layout
+from otel_ml.store.errors import DamagedData
+from otel_ml.store.limits import MAX_JSON_BYTES, load_json
 from otel_ml.store.watch import DAMAGE, Listing, Source
 from otel_ml.store.window import Window
 
@@ -32,6 +35,28 @@ class Streams:
     def segments(self, worker: str, stream: str) -> dict[str, int]:
         """The size of each, by its name."""
         return self._segments.get((worker, stream), {})
+
+    def documents(self, worker: str, stream: str) -> Iterator[dict[str, Any]]:
+        """The whole lines of a stream of JSON."""
+        for name, size in self.segments(worker, stream).items():
+            file, start = Window(self.source.folder, name, size), 0
+            try:
+                while start < size and (end := file.find(b"\n", start)) < size:
+                    try:
+                        yield load_json(file.read(start, min(end - start, MAX_JSON_BYTES + 1)))
+                    except DamagedData as error:
+                        self.source.damaged(name, error)
+                    start = end + 1
+                self.check_end(name, start, size)
+            except DAMAGE as error:
+                self.source.damaged(name, error)
+
+    def check_end(self, name: str, read: int, size: int) -> None:
+        """Warn about a file that stops in the middle of something, unless it is only being written."""
+        if read < size:
+            time.sleep(0 if self.source.ended else _TIME_TO_FINISH_A_WRITE)
+            if self.source.folder.size(name) <= size:
+                self.source.damaged(name, "its end is cut off")
 
     def _take(self, files: dict[str, int]) -> None:
         self._segments = {}
@@ -66,14 +91,7 @@ class Cursor:
                 for frame in scanner.read(Window(source.folder, name, size), damaged):
                     if frame.kind == self._kind:
                         yield name, frame
-                if scanner.offset < size and not self._is_growing(name, size):
-                    damaged("its end is cut off")
+                self._streams.check_end(name, scanner.offset, size)
             except DAMAGE as error:
                 damaged(error)
             self._sizes_read[name] = size
-
-    def _is_growing(self, name: str, size: int) -> bool:
-        source = self._streams.source
-        if not source.ended:
-            time.sleep(_TIME_TO_FINISH_A_WRITE)
-        return source.folder.size(name) > size

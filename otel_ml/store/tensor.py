@@ -14,7 +14,6 @@ from otel_ml.collections import ModeKeys, as_mode
 from otel_ml.store import event_parser
 from otel_ml.store.catalog import Entry
 from otel_ml.store.errors import (
-    DamagedData,
     RunError,
     ShapeUnavailableForStep,
     StepNotYetAvailable,
@@ -86,16 +85,14 @@ class Tensor:
 
     def values(self, mode: Mode = GLOBAL, worker: str | None = None) -> dict[int, NDArray[Any]]:
         """The value at each step that has one. Damaged records are left out, with a warning."""
-        mode, values, refusal = as_mode(mode), {}, None
-        for step in self.steps(mode):
-            try:
-                values[step] = self.value(step, mode, worker)
-            except TensorDamaged:
-                continue
-            except TensorUnavailableForStep as error:
-                refusal = refusal or error
-        if refusal and not values:
-            raise refusal
+        mode = as_mode(mode)
+        steps, found = self.steps(mode), {}
+        for step in steps:
+            with contextlib.suppress(TensorDamaged):
+                found[step] = self._value(step, mode, worker)
+        values = {step: value for step, value in found.items() if value is not None}
+        if found and not values:
+            raise self._why_missing(next(iter(found)), mode, worker)
         return values
 
     def shape(self, step_num: int, mode: Mode = GLOBAL, worker: str | None = None) -> tuple[int, ...]:
@@ -202,8 +199,8 @@ class Tensor:
 
     def _summary(self, step: int, mode: ModeKeys, worker: str | None) -> Summary | None:
         summaries = self._attempt.summaries
-        find = summaries.find
-        place = find(self.name, step, mode, worker) or summaries.refresh().find(self.name, step, mode, worker)
+        where = self.name, step, mode, worker
+        place = summaries.find(*where) or summaries.refresh().find(*where)
         if place is None:
             value = self._value(step, mode, worker)
             return None if value is None or value.dtype.kind == "U" else summarize(value)
@@ -218,10 +215,7 @@ class Tensor:
         source = self._attempt.source
         try:
             record = source.folder.read_range(entry.event_file, spans[2 * slot], spans[2 * slot + 1])
-            for event in event_parser.parse(record):
-                if event.name in (slots.records[slot], ""):
-                    return event.data
-            raise DamagedData(f"{slots.records[slot]!r} is not where its index says")
+            return event_parser.parse_data(record, slots.records[slot])
         except DAMAGE as error:
             source.damaged(entry.event_file, error)
             raise TensorDamaged(self.name, step, mode) from error

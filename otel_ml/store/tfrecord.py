@@ -12,7 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from otel_ml.store.checksum import crc32c
+from otel_ml.store.checksum import Buffer, crc32c
 from otel_ml.store.errors import DamagedData
 from otel_ml.store.limits import MAX_RECORD_BYTES
 from otel_ml.store.window import Window
@@ -21,7 +21,7 @@ HEADER_SIZE = 12
 FOOTER = b"\xb3\xc0\x2d\x06"
 SEAL_TAG = b"\xc5\x3e"
 SEAL_KEY = 0xF204669E
-TRAILER_SIZE = 8  # The seal's value, and the footer.
+_CHEAP_TO_COPY = 1 << 16
 
 
 def frame(payload: bytes) -> bytes:
@@ -55,7 +55,8 @@ def verify(record: bytes, sealed: bool) -> None:
     footer = record[-4:]
     if footer == FOOTER and not sealed:
         return
-    if _masked(crc32c(np.frombuffer(record, np.uint8)[HEADER_SIZE:-4])) != footer:
+    whole: Buffer = record if len(record) < _CHEAP_TO_COPY else np.frombuffer(record, np.uint8)
+    if _masked(crc32c(whole[HEADER_SIZE:-4])) != footer:
         raise DamagedData("a record's checksum is wrong")
 
 
