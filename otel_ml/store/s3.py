@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from otel_ml.store import fork_gate
 from otel_ml.store.errors import DamagedData, RunUnreachable
 from otel_ml.store.folder import check_name
 
@@ -71,7 +72,7 @@ class Client:
                 return {key: size for key, size in found.items() if key.startswith(prefix)}
             optional["ContinuationToken"] = page["NextContinuationToken"]
 
-    def connect(self) -> Any:
+    def _connect(self) -> Any:
         pid = os.getpid()
         if pid not in self._clients:
             # botocore's retries draw their jitter from the global `random`, which belongs to the user.
@@ -89,7 +90,8 @@ class Client:
         errors = self._botocore.exceptions
         where = f"s3://{arguments['Bucket']}/{arguments.get('Key', arguments.get('Prefix'))}"
         try:
-            reply: dict[str, Any] = getattr(self.connect(), operation)(**arguments)
+            with contextlib.nullcontext() if os.getpid() in self._clients else fork_gate.closed():
+                reply: dict[str, Any] = getattr(self._connect(), operation)(**arguments)
             if "Body" in reply:
                 with contextlib.closing(reply["Body"]) as body:
                     reply["Body"] = body.read()

@@ -284,3 +284,30 @@ atexit.register(at_exit)
     forked, late = open_run(f"{s3.url}/forked"), open_run(f"{s3.url}/at-exit")
     assert (forked.attempts(), forked.finished, forked.workers()) == ([1], True, ["worker_0", "worker_0-1"])
     assert (late.finished, late.steps()) == (True, [0, 1, 2])
+
+
+def test_a_fork_waits_until_the_uploader_has_set_its_client_up(s3):
+    code = """
+import os, sys, threading, time
+from botocore.session import Session
+from otel_ml.store import fork_gate
+from tests.store.samples import new_writer, write_step
+
+inside, create_client = threading.Event(), Session.create_client
+
+def slowly(*arguments):
+    inside.set()
+    time.sleep(0.3)
+    inside.clear()
+    return create_client(*arguments)
+
+Session.create_client, fork_gate._PATIENCE = slowly, 60
+writer = new_writer(sys.argv[1])
+write_step(writer, 0)
+inside.wait(5)
+if not (pid := os.fork()):
+    os._exit(inside.is_set())
+assert not os.waitpid(pid, 0)[1]
+writer.close()
+"""
+    subprocess.run([sys.executable, "-c", code, s3.url], check=True, timeout=120)
