@@ -21,6 +21,7 @@ import botocore.exceptions
 import botocore.session
 import pytest
 
+from otel_ml.store.s3 import send_body_at_once
 from tests.tools import program
 
 _CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
@@ -69,6 +70,7 @@ class Server:
             aws_secret_access_key="test",
             config=botocore.config.Config(retries={"total_max_attempts": 1}, proxies={}),
         )
+        self.client.meta.events.register("before-sign.s3", send_body_at_once)
         self._wait_until_ready()
 
     def _wait_until_ready(self):

@@ -40,6 +40,11 @@ def import_botocore() -> Any:
     return botocore
 
 
+def send_body_at_once(request: Any, **_: object) -> None:
+    """`Expect: 100-continue` costs a round trip, and with an empty body it hangs older botocore."""
+    del request.headers["Expect"]
+
+
 class Client:
     """Calls S3, and turns its errors into OSErrors. It connects on first use, and again after a fork."""
 
@@ -83,6 +88,7 @@ class Client:
             )
             session = self._botocore.session.Session()
             session.set_default_client_config(config)
+            session.register("before-sign.s3", send_body_at_once)
             self._clients = {pid: session.create_client("s3")}
         return self._clients[pid]
 
