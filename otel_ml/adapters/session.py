@@ -168,6 +168,7 @@ def _start(session: Session) -> None:
     global _session
     _session, active.run = session, session._run
     session._run.recorder.on_waking = _arrange_exit
+    session._run.recorder.on_failure = shutdown
     session._adapters.start()
     atexit.unregister(shutdown)
     atexit.register(shutdown)

@@ -117,6 +117,8 @@ class CollectionManager:
             return cls.from_json(file.read(), collection_class)
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, dict):  # As `get_collections` returns them.
+            return self.collections == other
         if not isinstance(other, CollectionManager):
             return NotImplemented
         return self.collections == other.collections

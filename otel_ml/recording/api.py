@@ -184,9 +184,9 @@ class Steps(Generic[Batch]):
         return next(self._iterator)
 
     def _iterate(self) -> Iterator[Batch]:
-        iterator = None
+        iterator = step = None
         while True:
-            with _Fetch(self._mode) as step:
+            with _Fetch(self._mode, step) as step:
                 iterator = iter(self._batches) if iterator is None else iterator
                 batch = next(iterator, _END)
                 step.counts = batch is not _END
@@ -200,9 +200,9 @@ class Steps(Generic[Batch]):
                 _end(step.step, None)
 
     async def __aiter__(self) -> AsyncIterator[Batch]:
-        iterator = aiter(self._batches)
+        iterator, step = aiter(self._batches), None
         while True:
-            with _Fetch(self._mode) as step:
+            with _Fetch(self._mode, step) as step:
                 batch = await anext(iterator, _END)
                 step.counts = batch is not _END
             if batch is _END:
@@ -229,8 +229,10 @@ class _Fetch:
 
     __slots__ = ("counts", "step")
 
-    def __init__(self, mode: str) -> None:
+    def __init__(self, mode: str, previous: _Fetch | None) -> None:
         self.step, self.counts = _begin(mode, iterating=True), True
+        if self.step is not None and previous is not None and previous.step is not None:
+            self.step.start = previous.step.end
 
     def __enter__(self) -> _Fetch:
         _DATA.__enter__()

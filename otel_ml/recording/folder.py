@@ -37,6 +37,7 @@ class Folder:
         )
         self.writer.start()
         self.outbox = Outbox(f"the run folder {path}", QUEUE_BYTES, lossless=True)
+        self.written = False
         self._catalog = catalog
 
     @staticmethod
@@ -45,7 +46,7 @@ class Folder:
 
     def append(self, block: StepBlock) -> None:
         rows = len(block.steps)
-        self.outbox.put(partial(self.writer.append_steps, block), items=rows, size=(rows + 1) * _RECORD_BYTES)
+        self.outbox.put(partial(self._append, block), items=rows, size=(rows + 1) * _RECORD_BYTES)
 
     def write_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
         self.outbox.put(partial(self.writer.write_hyperparameters, dict(hyperparameters)))
@@ -90,6 +91,10 @@ class Folder:
     def close(self) -> None:
         self.outbox.put(self.writer.close, items=0)
         self.outbox.close()
+
+    def _append(self, block: StepBlock) -> None:
+        self.writer.append_steps(block)
+        self.written = True
 
     def _scalar_tensors(self, step: Step) -> Iterator[tuple[str, Any, tuple[Use, ...]]]:
         """The losses and the user's scalars, under the names and in the shapes that smdebug gives them."""

@@ -44,6 +44,13 @@ class Lane:
             key for key, schedule in self._schedules.items() if self._picks(key, schedule, number)
         )
 
+    def was_missed(self, key: str, last_read: int | None, number: int) -> bool:
+        """Whether a default schedule has had a step due since a tensor was last read."""
+        interval = self._default_interval(key)
+        return self._schedules[key] is None and (
+            last_read is None or last_read // interval < number // interval
+        )
+
     def _picks(self, key: str, schedule: SaveConfigMode | None, number: int) -> bool:
         if schedule is not None:
             return schedule.should_save_step(number)

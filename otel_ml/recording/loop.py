@@ -82,6 +82,8 @@ class Loop:
             work.site = site
         if model not in work.models:
             work.models += (model,)
+        if graph and model not in work.taught and model.trainable():
+            work.taught += (model,)
         work.graph |= graph
         work.learns |= learns
         work.resting |= not training and not work.learns and model in self.habits.training
@@ -92,14 +94,18 @@ class Loop:
         work = self.work or self._begin(at, None)
         work = self._claim_held(work)
         if not work.models and before is not None and not work.fetches:
-            work.models = before.models  # A second backward pass through one graph.
+            work.models, work.taught = (
+                before.models,
+                before.taught,
+            )  # A second backward pass through one graph.
         self._close_gap(work)
         work.trains = True
         self.work, self.latest = None, work
         self.pending.append(work)
-        if work.models and not all(model in self.habits.training for model in work.models):
-            partners = before.models if before is not None and work.shares_a_model(before.models) else ()
-            self.habits.training = (*work.models, *partners)
+        taught = work.taught or work.models
+        if not all(model in self.habits.training for model in taught):
+            partners = before.taught if before is not None and work.shares_a_model(before.taught) else ()
+            self.habits.training = (*taught, *partners)
         return work
 
     def update_begins(self, at: int) -> Pass:
@@ -115,6 +121,8 @@ class Loop:
         closure = bool(passes) and passes[-1].end > self.update_starts
         habits.micro_batches = 1 if closure else max(len(passes), 1)
         if work is not None and passes and work.models and not verdicts.serves(work, passes[-1]):
+            work.until = self.update_starts
+            self._resolve_held(amid_training=True)
             self._emit_inference(work, amid_training=True)
         elif work is not None:
             passes.append(self._claim_held(work))
@@ -167,7 +175,7 @@ class Loop:
             self._between.stamp(code, start, end)
             self._between.end = end
             return
-        elif latest.source is not None and latest.source.exhausted:
+        elif latest.exhausted:
             latest.stamp(PAUSE, latest.end, start)  # The loop is over; what came since is not its time.
         self.stamp(latest, code, start, end)
 

@@ -19,7 +19,7 @@ def due_readings(step: Step, catalog: Catalog) -> Iterator[tuple[Reading, Use]]:
     """A tensor is read before its step's number is sure. Now it is, and each schedule has the last word."""
     for reading in step.readings.values():
         for use in map(catalog.use, reading.collections):
-            if reading.off_schedule or use.schedules[step.mode] in step.due:
+            if use.name in reading.off_schedule or use.schedules[step.mode] in step.due:
                 yield reading, use
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -36,13 +37,16 @@ class Updater:
         self.follows: weakref.WeakSet[Updater] = weakref.WeakSet()  # Those that it takes turns after.
 
 
-class Model:
+class Model(ABC):
     """A model that the program calls. It must not keep the framework's object alive."""
 
     updater: Updater | None = None  # The optimizer that last ended a step in which it ran.
 
-    def read_weights(self, step: Step, look: Look) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def trainable(self) -> bool: ...
+
+    @abstractmethod
+    def read_weights(self, step: Step, look: Look) -> None: ...
 
 
 class Pass(Step):
@@ -54,6 +58,7 @@ class Pass(Step):
     labelled = False  # More of them than the model was given.
 
     models: tuple[Model, ...] = ()
+    taught: tuple[Model, ...] = ()  # Those that can get gradients from it, unlike a teacher.
     site: Hashable = None  # Where in the program its first model was called.
     graph = False  # Gradients were being tracked,
     learns = False  # and the model was in training mode.
@@ -82,6 +87,10 @@ class Pass(Step):
         return self.source is not None and self.source.live
 
     @property
+    def exhausted(self) -> bool:
+        return self.source is not None and self.source.exhausted
+
+    @property
     def samples(self) -> int:
         """A pass that fetched nothing reuses a batch, unless none is ever fetched, or several at once."""
         fetched = [size for own, size in self.sizes if own]
@@ -95,6 +104,7 @@ class Pass(Step):
         self.absorb(later)
         self.end = max(self.end, later.end)
         self.models += tuple([model for model in later.models if model not in self.models])
+        self.taught += tuple([model for model in later.taught if model not in self.taught])
         self.sizes += [each for each in later.sizes if each[0] or not (same_batch and self.sizes)]
         self.fetches += later.fetches
         self.source = later.source or self.source

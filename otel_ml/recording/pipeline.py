@@ -87,7 +87,7 @@ class Pipeline:
         if self.folder is not None:
             self.folder.close()
         if self._recorded and self._identity.first and not self._settings.quiet:
-            location = self.folder.writer.location if self.folder else None
+            location = self.folder.writer.location if self.folder and self.folder.written else None
             lines = self._tally.lines(location, self.destinations.described, sum(self._drops().values()))
             with suppress(OSError, ValueError, AttributeError):  # The program may have closed stderr.
                 sys.stderr.write("\n".join(lines) + "\n")

@@ -45,6 +45,7 @@ class Recorder:
         self.watchers: list[Watcher] = []
         self.calling_span: Callable[[], SpanContext | None] | None = None
         self.on_waking: Callable[[], None] = lambda: None
+        self.on_failure: Callable[[], None] = lambda: None
         self._pipeline: Pipeline | None = None
         self._finished: deque[Step] = deque()
         self._waiting: deque[Step] = deque()
@@ -175,22 +176,26 @@ class Recorder:
                     self._finished.append(self._waiting.popleft())
 
     def wake(self) -> Pipeline:
+        try:
+            with self._lock:
+                return self._pipeline or self._start()
+        except Exception:
+            self.on_failure()  # Or every step would try again.
+            raise
+
+    def _start(self) -> Pipeline:
         from otel_ml.recording import reading  # noqa: F401 Imported now, so that no step is charged for it.
         from otel_ml.recording.pipeline import Pipeline
 
-        with self._lock:
-            if self._pipeline is None:
-                self._pipeline = pipeline = Pipeline(self.options)
-                if pipeline.destinations.shares_traces:
-                    self.calling_span = pipeline.destinations.calling_span
-                ticker = threading.Thread(
-                    target=self._tick, args=(pipeline,), name="otel-ml ticker", daemon=True
-                )
-                with suppress(RuntimeError):  # No thread can start while the interpreter exits.
-                    ticker.start()
-                    self._ticker = ticker
-                self.on_waking()
-            return self._pipeline
+        self._pipeline = pipeline = Pipeline(self.options)
+        if pipeline.destinations.shares_traces:
+            self.calling_span = pipeline.destinations.calling_span
+        ticker = threading.Thread(target=self._tick, args=(pipeline,), name="otel-ml ticker", daemon=True)
+        with suppress(RuntimeError):  # No thread can start while the interpreter exits.
+            ticker.start()
+            self._ticker = ticker
+        self.on_waking()
+        return pipeline
 
     def _tick(self, pipeline: Pipeline) -> None:
         while not self._stopped.wait(max(min(TICK_SECONDS, pipeline.destinations.seconds), 0.05)):

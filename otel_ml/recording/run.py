@@ -40,7 +40,7 @@ class Run:
         # Adapters add to this: functions that read their framework's scalars without waiting for a device.
         self.scalar_readers: list[Callable[[Step, Any, Store], bool]] = []
         self._scalar_names: set[str] = set()
-        self._windows: dict[tuple[str, str], int] = {}
+        self._last_read: dict[tuple[str, str], int] = {}  # The step, by mode and tensor.
         self._last_source: Source | None = None
 
     def loop(self) -> Loop:
@@ -190,14 +190,12 @@ class Run:
             look = loop.look(step)
             mode = loop.likely_mode(step)
             number = self.recorder.lane(mode).upcoming
-        lane = self.recorder.lane(mode)
-        window = number // lane.interval
-        missed = lane.paced and self._windows.get((mode, name)) != window
-        uses = [use for use in route if use.due(look) or (missed and use.schedules[mode] != use.name)]
-        if uses:
+        lane, last = self.recorder.lane(mode), self._last_read.get((mode, name))
+        missed = [use for use in route if lane.was_missed(use.schedules[mode], last, number)]
+        if uses := [use for use in route if use in missed or use.due(look)]:
             for reading in self.recorder.read(step, [(name, array, uses)], settled=False):
-                self._windows[mode, name] = window
-                reading.by_hand, reading.off_schedule = True, missed
+                self._last_read[mode, name] = number
+                reading.by_hand, reading.off_schedule = True, tuple(use.name for use in missed)
 
     def _open_step(self) -> Step:
         """Where a value that is saved now belongs."""

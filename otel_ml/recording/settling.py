@@ -41,6 +41,7 @@ def settle(step: Step, catalog: Catalog) -> None:
     derived = {**step.sums, **step.observed}
     if step.criteria and step.mode != TRAIN:
         derived[LOSS] = sum(value for _, value in step.criteria)
+    step.readings = {name: each for name, each in step.readings.items() if not each.unclaimed}
     gradients = [each for each in step.readings.values() if CollectionKeys.GRADIENTS in each.collections]
     whole = gradients and not any(each.shard for each in gradients)
     if step.norms:

@@ -13,7 +13,7 @@ def ends_pass(work: Pass, model: Model, *, graph: bool, learns: bool) -> bool:
         # A teacher, a second view and each token of a generation all work on the batch at hand.
         fetched_ahead = work.fetches > 1 and model in work.models and not work.graph
         return fetched_ahead or (to_training and work.scored and work.resting)
-    if work.source is not None and work.source.exhausted and not work.learns:
+    if work.exhausted and not work.learns:
         return True
     if work.learns and not learns:
         return False  # A target network, between the forward and the backward pass.
@@ -27,7 +27,7 @@ def is_certain(work: Pass, habits: Habits) -> bool:
 
 def serves(earlier: Pass, work: Pass) -> bool:
     """Whether a pass with no backward of its own fed the backward pass of `work`."""
-    if earlier.source is not None and earlier.source.exhausted and work.models:
+    if earlier.source not in (None, work.source) and earlier.exhausted and work.models:
         return False  # A whole loader went by with no backward pass.
     if earlier.learns or (earlier.graph and not work.learns):
         return True
@@ -52,7 +52,7 @@ def takes_turns(updater: Updater, done: Pass, work: Pass) -> bool:
         return False
     if any(other in updater.follows for other in before):
         return True
-    if updater.born > done.updated_at or (done.source is not None and done.source.exhausted):
+    if updater.born > done.updated_at or done.exhausted:
         return not work.trains
     if not work.trains or (done.fed and not work.fetches):
         return True  # The same gradients, or the same batch.

@@ -48,7 +48,8 @@ class Reading:
     shard: bool = False
     by_hand: bool = False  # From `save_tensor`.
     settled: bool = False  # A later reading in the same step does not replace it.
-    off_schedule: bool = False  # Kept even if its step is not due.
+    unclaimed: bool = False  # A gradient that waits for its optimizer, and is dropped if that never acts.
+    off_schedule: tuple[str, ...] = ()  # The collections that keep it even if its step is not due.
 
 
 class Step:

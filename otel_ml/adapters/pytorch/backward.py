@@ -12,7 +12,6 @@ import torch
 from otel_ml._faults import warn_once
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.context import Context, Root
-from otel_ml.adapters.pytorch.devices import on_host
 from otel_ml.adapters.pytorch.models import Named
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.collections import CollectionKeys as Keys
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
 
 _SCALED = "otel_ml.scaled"  # In the metadata of the autograd node that multiplied a loss by the scale.
 _NODES_SEARCHED = 16
+_COMPILED_STEP = "inside a compiled function, forward time shows as other, with no batch size or activations"
 
 
 def argument(
@@ -140,8 +140,12 @@ class Backward:
             return  # A closure is run again at other weights than the ones that were recorded.
         if look := loop.look(work):
             context = self._context
-            parameters = context.parameters({model: None for each in loop.pending for model in each.models})
+            parameters = context.parameters(
+                {model: None for each in loop.pending for model in each.taught or each.models}
+            )
             if not work.models:
+                if private.in_compiled_code():
+                    warn_once("compiled step", _COMPILED_STEP)
                 parameters = self._unseen_parameters()
                 context.capture.weights(work, look, parameters, skip=settled_earlier(loop, work))
             context.capture.gradients(work, look, parameters, work.scale, skip=settled_earlier(loop, work))
@@ -166,11 +170,6 @@ class Backward:
         if (losses and losses[0].is_meta) or (loop := context.loop()) is None:
             return None
         work = loop.backward(now())
-        if not work.models and private.in_compiled_code():
-            warn_once(
-                "compiled step",
-                "inside a compiled function, forward time shows as other, with no activations",
-            )
         for index, loss in enumerate(losses):
             self._add_loss(work, loss, weights[index] if index < len(weights) else None)
         if context.habits.may_update:
@@ -237,6 +236,6 @@ def _fingerprint(probes: list[weakref.ref[Any]], closely: bool) -> list[object]:
         if (parameter := probe()) is not None:
             marks.append(private.version(parameter))
             plain = type(parameter) in (torch.Tensor, torch.nn.Parameter)
-            if closely and plain and on_host(parameter) and parameter.layout is torch.strided:
+            if closely and plain and parameter.is_cpu and parameter.layout is torch.strided:
                 marks.append(repr(parameter.detach().sum().item()))
     return marks

@@ -38,6 +38,9 @@ class Root(Model):
         sample = trainable or list(module.parameters())
         self.probes = [weakref.ref(each) for each in (*sample[:1], *sample[1:][-1:])]
 
+    def trainable(self) -> bool:
+        return any(getattr(probe(), "requires_grad", False) for probe in self.probes)
+
     def read_weights(self, step: Step, look: Look) -> None:
         self._context.capture.weights(step, look, self._context.parameters([self]))
 

@@ -42,9 +42,6 @@ class Forward:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         context, module = self._context, args[0]
         nesting = context.nesting
-        if private.in_compiled_code():
-            nesting.mute = True
-            return None
         if nesting.inside is not None:
             return self._call_inside(nesting.inside, module, args[1:], kwargs)
         nesting.mute = True

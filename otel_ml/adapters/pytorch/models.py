@@ -108,10 +108,7 @@ class Models:
         label = self._labels.get(whole)
         if label is None:
             taken = {label for _, label in self._labels.items()}
-            name = (
-                getattr(whole, "original_name", None) if isinstance(whole, torch.jit.ScriptModule) else None
-            )
-            name = name or (getattr(type(whole), "cls_to_become", None) or type(whole)).__name__
+            name = _class_name(whole)
             candidates = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
             label = self._labels.set(whole, next(each for each in candidates if each not in taken))
         return label
@@ -169,6 +166,17 @@ class Models:
     def _parent(self, module: Module) -> Module | None:
         parent = self._parents.get(module)
         return parent() if parent is not None else None
+
+
+def _class_name(module: Module) -> str:
+    """The one that the user wrote, where PyTorch has put a class of its own in its place."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(getattr(module, "original_name", "ScriptModule"))
+    kind = getattr(type(module), "cls_to_become", None) or type(module)
+    for base in kind.__bases__:
+        if kind.__name__ in (f"FSDP{base.__name__}", f"Parametrized{base.__name__}"):
+            return str(base.__name__)
+    return str(kind.__name__)
 
 
 def _plain(path: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,6 @@ def _or_else(owner: object, name: str, answer: object) -> Callable[..., Any]:
 # True in code that Dynamo is tracing. It folds the call, so that the rest of a wrapper is never seen.
 tracing: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 
-_frame_callback = _or_else(_eval_frame, "get_eval_frame_callback", None)
 _graph_task = _or_else(torch._C, "_current_graph_task_id", -1)
 _forward_grad_enabled = _or_else(torch._C, "_is_fwd_grad_enabled", True)
 _jit_tracing = _or_else(torch._C, "_is_tracing", False)
@@ -67,7 +67,8 @@ def keep_dynamo_shortcut(patches: Patches, original: object, wrapper: object) ->
 
 def in_compiled_code() -> bool:
     """Between two graphs of a compiled function."""
-    return _frame_callback() is not None
+    callers = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" for frame, _ in callers)
 
 
 def is_transformed(tensor: torch.Tensor) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from otel_ml.adapters.pytorch.backward import Backward, argument, settled_earlier
 from otel_ml.adapters.pytorch.context import Context
+from otel_ml.adapters.pytorch.models import Named
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.recording.passes import Pass, Updater
 from otel_ml.telemetry.stamps import now
@@ -103,13 +104,24 @@ class Updates:
                 last.error = type(error).__name__
             step = loop.update_ends(at, updater)
             if parameters is not None:
-                for name, _ in parameters:
-                    if (reading := step.readings.get(GRADIENT_PREFIX + name)) is not None:
-                        reading.settled = True  # A later backward pass may spill into these, as in a GAN.
+                self._claim_gradients(step, parameters)
                 if context.run.recorder.catalog.wants_optimizer:
                     context.capture.optimizer_state(step, look, optimizer, parameters)
 
         return end
+
+    def _claim_gradients(self, step: Pass, own: Named) -> None:
+        """In a GAN, each backward pass also reaches the other optimizer's model, or finds old gradients there."""
+        others = [
+            each.parameters for each in self._context.habits.updaters.copy() if each not in step.updaters
+        ]
+        for name, parameter in self._context.parameters(step.models) if others else ():
+            reading = step.readings.get(GRADIENT_PREFIX + name)
+            if reading is not None and not reading.settled:
+                reading.unclaimed = any(id(parameter) in each for each in others)
+        for name, _ in own:
+            if (reading := step.readings.get(GRADIENT_PREFIX + name)) is not None:
+                reading.settled, reading.unclaimed = True, False
 
     def _updater(self, optimizer: Any) -> Updater:
         context = self._context

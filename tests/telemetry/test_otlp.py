@@ -1,0 +1,101 @@
+"""Spans and points leave through the stock OTLP exporters, and a bad backend does no harm."""
+
+import pytest
+
+from tests.otlp_server import Receiver
+from tests.recorded import Recorded, python
+
+SCRIPT = """
+    import random, time
+    import numpy as np
+    import otel_ml
+
+    random.seed(0)
+    state = random.getstate()
+    for number in otel_ml.steps(range(5)):
+        with otel_ml.phase("forward"):
+            otel_ml.save_scalar("loss", [1, float("nan"), 2, 3, 4][number])
+            otel_ml.save_tensor("w", np.random.default_rng(0).standard_normal(100_000), "weights")
+    otel_ml.shutdown()
+    assert random.getstate() == state
+"""
+
+
+@pytest.fixture
+def receiver(request):
+    receiver = Receiver().serve_grpc() if getattr(request, "param", "") == "grpc" else Receiver().serve_http()
+    yield receiver
+    receiver.stop()
+
+
+def send(tmp_path, receiver, **variables):
+    return python(
+        SCRIPT, tmp_path, OTEL_ML_ENABLED="true", OTEL_EXPORTER_OTLP_ENDPOINT=receiver.endpoint, **variables
+    )
+
+
+@pytest.mark.parametrize(("receiver", "protocol"), [("http", ""), ("grpc", "grpc")], indirect=["receiver"])
+def test_everything_arrives(tmp_path, receiver, protocol):
+    variables = {
+        "OTEL_SERVICE_NAME": "trainer",
+        "OTEL_RESOURCE_ATTRIBUTES": "team=vision",
+        "OTEL_ML_RUN_ID": "r1",
+    }
+    result = send(tmp_path, receiver, OTEL_EXPORTER_OTLP_PROTOCOL=protocol, **variables)
+    assert [path.name for path in tmp_path.iterdir()] == ["script.py"]  # An endpoint alone turns no files on.
+    assert f"OTLP at {receiver.endpoint.removeprefix('http://')}" in result.stderr
+
+    roots = [span for span in receiver.spans if span["name"] == "train step"]
+    assert [span["ml.loss"] for span in roots] == [1, "NaN", 2, 3, 4]
+    assert (
+        roots[0]["resource"].items()
+        >= {"service.name": "trainer", "team": "vision", "ml.run.id": "r1"}.items()
+    )
+    for root in roots:
+        children = [span for span in receiver.spans if span.get("parentSpanId") == root["spanId"]]
+        assert [(span["ml.phase"], span["traceId"]) for span in children] == [
+            (name, root["traceId"]) for name in ("data", "forward")
+        ]
+
+    assert [point["asDouble"] for point in receiver.points("ml.loss")] == [1, "NaN", 2, 3, 4]
+    assert receiver.points("ml.non_finite")[-1]["asInt"] == "1"
+    assert receiver.points("ml.step.duration")[-1]["count"] == "5"
+    numbers = {point["timeUnixNano"]: int(point["asInt"]) for point in receiver.points("ml.step.number")}
+    snapshots = receiver.points("ml.tensor.weights")
+    assert [numbers[point["timeUnixNano"]] for point in snapshots] == [0, 2]
+    assert len({point["startTimeUnixNano"] for point in snapshots}) == 2
+    negative, positive = (
+        sum(map(int, snapshots[0][sign]["bucketCounts"])) for sign in ("negative", "positive")
+    )
+    assert negative + positive == int(snapshots[0]["count"]) == 100_000
+    assert 49_000 < negative < 51_000 and "sum" not in snapshots[0]
+
+
+def test_files_and_otlp_may_both_be_on(tmp_path, receiver):
+    send(tmp_path, receiver, OTEL_ML_OUT_DIR="run", OTEL_METRICS_EXPORTER="none")
+    assert len(Recorded(tmp_path / "run").spans) == len(receiver.spans) == 15
+    assert not receiver.metrics
+
+
+def test_the_standard_sampler_applies(tmp_path, receiver):
+    send(tmp_path, receiver, OTEL_TRACES_SAMPLER="always_off")
+    assert not receiver.traces and receiver.metrics
+
+
+def test_the_standard_switch_turns_it_all_off(tmp_path, receiver):
+    assert send(tmp_path, receiver, OTEL_SDK_DISABLED="true", OTEL_ML_OUT_DIR="run").stderr == ""
+    assert not receiver.calls and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("trouble", ["refuses", "is busy", "hangs", "is down"])
+def test_a_bad_backend_costs_few_warnings_and_what_was_lost_is_told(tmp_path, receiver, trouble):
+    receiver.status = {"refuses": 400, "is busy": 503}.get(trouble, 200)
+    if trouble == "hangs":
+        receiver.answering.clear()
+    if trouble == "is down":
+        receiver.stop()
+    # The exporter would wait far longer than this test does, so exit must not depend on it.
+    result = send(tmp_path, receiver, OTEL_ML_OUT_DIR="run", OTEL_EXPORTER_OTLP_TIMEOUT="1000")
+    assert result.stderr.count("cannot send") == (0 if trouble == "hangs" else 2)
+    assert "could not be delivered" in result.stderr
+    assert Recorded(tmp_path / "run").counts == {"train": 5}

@@ -1,0 +1,69 @@
+"""Stamps become phase times, by the quick way and the general one alike."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from otel_ml.telemetry import stamps
+from otel_ml.telemetry.instruments import DURATION_BOUNDS
+from otel_ml.telemetry.step import Step
+from otel_ml.telemetry.table import tabulate
+
+CODES = [stamps.PAUSE, stamps.FORWARD, stamps.BACKWARD, stamps.code_of("forward"), stamps.code_of("mine")]
+phases = st.lists(st.tuples(st.sampled_from(CODES), st.integers(0, 60), st.integers(1, 12)), max_size=4)
+
+
+def step_of(marked):
+    step = Step(10)
+    step.end = 50
+    for code, start, length in marked:
+        step.stamp(code, start, start + length)
+    return step
+
+
+def moment_by_moment(step):
+    """Each nanosecond goes to the open phase of the highest rank, and among those to the innermost."""
+    owned = {}
+    cut = stamps.intervals(step.stamps, step.start, step.end)
+    for moment in range(step.start, step.end):
+        active = [(stamps.rank(p.code), i, p.code) for i, p in enumerate(cut) if p.start <= moment < p.end]
+        name = stamps.PHASE_NAMES[max(active)[2]] if active else "other"
+        owned[name] = owned.get(name, 0) + 1
+    return owned
+
+
+@given(st.lists(st.tuples(phases, st.booleans()), min_size=1, max_size=4))
+def test_every_moment_of_a_step_is_counted_once(described):
+    steps = [step_of(marked) for marked, _ in described]
+    for step, (_, left_open) in zip(steps, described, strict=True):
+        step.stamps += (stamps.DATA, 20) * left_open
+    block = tabulate("train", steps, [], 0)
+    for row, step in enumerate(steps):
+        expected = moment_by_moment(step)
+        assert block.durations[row] == 40 - expected.pop("", 0)
+        assert {name: column[row] for name, column in block.phases.items() if column[row] > 0} == expected
+
+
+def test_a_step_with_very_many_phases_keeps_their_totals_in_bounded_memory():
+    step = Step(0)
+    for at in range(0, 500_000, 10):
+        step.stamp(stamps.FORWARD, at, at + 3)
+        step.stamp(stamps.BACKWARD, at + 3, at + 8)
+    step.end = 500_000
+    assert len(step.stamps) <= stamps.MAX_STAMPS
+    block = tabulate("train", [step], [], 0)
+    assert {name: column[0] for name, column in block.phases.items()} == {
+        "forward": 150_000,
+        "backward": 250_000,
+        "other": 100_000,
+    }
+
+
+def test_duration_buckets_tell_short_from_long():
+    assert (DURATION_BOUNDS[0], DURATION_BOUNDS[-1]) == (100e-6, 600)
+    assert (
+        1
+        < min(np.divide(DURATION_BOUNDS[1:], DURATION_BOUNDS[:-1]))
+        < max(np.divide(DURATION_BOUNDS[1:], DURATION_BOUNDS[:-1]))
+        < 1.67
+    )
