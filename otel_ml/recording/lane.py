@@ -12,7 +12,7 @@ from otel_ml.recording.budget import SUMMARY_INTERVAL
 RUN = ""  # The user's `save_interval`, or else the budget's.
 CHOSEN = "\0"  # For what is saved raw with no interval given. The user asked for it, so it is not thinned.
 
-_EARLY_STEPS = frozenset({0, 2, 10, 30})  # So that a short run shows a trend.
+_EARLY_STEPS = frozenset({0, 2, 10})  # So that a short run shows a trend.
 _NOT_DUE: frozenset[str] = frozenset()
 
 
@@ -35,6 +35,13 @@ class Lane:
             listed |= set(schedule.save_steps if schedule else _EARLY_STEPS)
         # A step can be due only if it is listed or a multiple of the stride: the hot path's quick test.
         self.stride, self.listed = math.gcd(*strides), frozenset(listed)
+        self.quiet_until = 0  # No step from `upcoming` to just below this is due.
+
+    def look_ahead(self) -> None:
+        first = self.upcoming
+        self.quiet_until = min(
+            [first + -first % self.stride, *(each for each in self.listed if each >= first)]
+        )
 
     def due(self, number: int) -> frozenset[str]:
         """The schedules that pick this step."""

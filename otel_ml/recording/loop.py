@@ -33,6 +33,7 @@ class Loop:
 
     def __init__(self, recorder: Recorder, habits: Habits, host: Step | None = None) -> None:
         self.recorder, self.habits, self._host = recorder, habits, host
+        self._train_lane = recorder.lane(TRAIN)
         self.work: Pass | None = None
         self.pending: list[Pass] = []
         self.done: Pass | None = None
@@ -92,7 +93,8 @@ class Loop:
     def backward(self, at: int) -> Pass:
         before = self.pending[-1] if self.pending else self.done
         work = self.work or self._begin(at, None)
-        work = self._claim_held(work)
+        if self._held:
+            work = self._claim_held(work)
         if not work.models and before is not None and not work.fetches:
             work.models, work.taught = (
                 before.models,
@@ -100,10 +102,12 @@ class Loop:
             )  # A second backward pass through one graph.
         self._close_gap(work)
         work.trains = True
+        if work.source is not None:
+            work.source.trains = True
         self.work, self.latest = None, work
         self.pending.append(work)
         taught = work.taught or work.models
-        if not all(model in self.habits.training for model in taught):
+        if taught != self.habits.training and not all(model in self.habits.training for model in taught):
             partners = before.taught if before is not None and work.shares_a_model(before.taught) else ()
             self.habits.training = (*taught, *partners)
         return work
@@ -127,8 +131,13 @@ class Loop:
         elif work is not None:
             passes.append(self._claim_held(work))
             self._close_gap(passes[-1])
-        self._resolve_held(amid_training=True)
-        step = joined(passes or [Pass(self.update_starts)], same_batch=closure)
+        if self._held:
+            self._resolve_held(amid_training=True)
+        step = (
+            passes[0]
+            if len(passes) == 1
+            else joined(passes or [Pass(self.update_starts)], same_batch=closure)
+        )
         self.pending, self.work, self._moves = [], None, 0
         self.latest = step
         self.stamp(step, OPTIMIZER, self.update_starts, at)
@@ -141,7 +150,8 @@ class Loop:
             updater.follows.update(done.updaters)
             done.join(step, same_batch=True)
         else:
-            self._emit_done()
+            if done is not None:
+                self._emit(done, TRAIN)
             self.done = done = step
             self.boundaries += 1
         updater.updates += 1
@@ -183,14 +193,20 @@ class Loop:
 
     def look(self, work: Pass, *, first_of_step: bool = False, after_done: bool = False) -> Look:
         """With `first_of_step`, only steps that would begin with this pass; with `after_done`, not `done`."""
-        host, look = self._host, []
+        host, training = self._host, work.learns or work.trains or self.updating
+        if host is None and training:
+            lane = self._train_lane
+            if lane.upcoming + len(self.pending) + 1 < lane.quiet_until:
+                return ()  # The usual answer, and on the hot path.
+            lane.look_ahead()
+        look = []
         if host is not None:
             if host.due and not (first_of_step or after_done):
                 look.append((host.mode, host.due))
             if host.mode != TRAIN or not work.resting:
                 return look
         modes: tuple[str, ...] = (TRAIN,)
-        if not (work.learns or work.trains or self.updating):
+        if not training:
             verdict = self.habits.verdicts.get(work.site)
             modes = (verdict,) if verdict else (TRAIN, EVAL, PREDICT)
         for mode in modes:
@@ -282,7 +298,8 @@ class Loop:
         if self.recorder.calling_span is not None:
             work.caller = self.recorder.calling_span()
         if not self.updating:
-            self._check_pending()
+            if self.pending:
+                self._check_pending()
             if self.done is not None and not self.habits.may_take_turns:
                 self._emit_done()
         if self.work is not None:
@@ -318,8 +335,6 @@ class Loop:
 
     def _check_pending(self) -> None:
         """More work follows a backward pass: either gradients accumulate, or the update was done by hand."""
-        if not self.pending:
-            return
         habits, last = self.habits, self.pending[-1]
         moved = last.moved is not None and last.moved()
         last.moved = None
@@ -344,8 +359,12 @@ class Loop:
 
     def _close_gap(self, work: Pass) -> None:
         """In a loop, a step starts where the one before it ended."""
-        if work.since is not None and (not work.models or work.shares_a_model(self.habits.training)):
-            work.start = min(work.start, work.since)
+        if (
+            work.since is not None
+            and work.since < work.start
+            and (not work.models or work.shares_a_model(self.habits.training))
+        ):
+            work.start = work.since
 
     def _resolve_held(self, *, amid_training: bool) -> None:
         held, self._held = self._held, []

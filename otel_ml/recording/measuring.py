@@ -25,10 +25,18 @@ def due_readings(step: Step, catalog: Catalog) -> Iterator[tuple[Reading, Use]]:
 
 def reductions(reading: Reading, use: Use) -> dict[str, float]:
     if not use.from_summary:
-        return {name: reading.reductions[name] for name in use.reductions if name in reading.reductions}
-    if reading.summary is None:
+        found = reading.reductions or {}
+        return {name: found[name] for name in use.reductions if name in found}
+    summary = reading.summary
+    if summary is None or not use.reductions:
         return {}
-    return {name: getattr(reading.summary, name) for name in use.reductions}
+    return {
+        "min": summary.min,
+        "max": summary.max,
+        "mean": summary.mean,
+        "std": summary.std,
+        "l2": summary.l2,
+    }
 
 
 def measure_block(meter: Meter, mode: str, block: StepBlock) -> None:
@@ -65,8 +73,7 @@ def measure_tensors(meter: Meter, mode: str, due: Due) -> None:
         if use.histogram:
             meter.snapshot(use.instrument, (mode, name, part), summary)
         if summary.count:
-            for reduction, value in reductions(reading, use).items():
-                meter.gauge(instruments.REDUCTION, (mode, use.name, name, part, reduction), value)
+            meter.gauges(instruments.REDUCTION, (mode, use.name, name, part), reductions(reading, use))
         if (non_finite := summary.nan_count + summary.inf_count) and name not in counted:
             counted.add(name)
             meter.record(instruments.NON_FINITE, (mode, None, name), np.array([non_finite]))

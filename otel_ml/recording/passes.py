@@ -20,6 +20,7 @@ class Source:
     def __init__(self, iterator: object) -> None:
         self._iterator = weakref.ref(iterator)
         self.exhausted = False
+        self.trains = False  # One of its batches has had a backward pass.
 
     @property
     def live(self) -> bool:
@@ -77,8 +78,8 @@ class Pass(Step):
     until: int | None = None
 
     def __init__(self, start: int) -> None:
-        super().__init__(start)
-        self.end = start
+        self.start = self.end = start
+        self.stamps = []
         self.sizes: list[tuple[bool, int]] = []  # Of each micro-batch, and whether it was fetched for it.
 
     @property
@@ -93,12 +94,14 @@ class Pass(Step):
     @property
     def samples(self) -> int:
         """A pass that fetched nothing reuses a batch, unless none is ever fetched, or several at once."""
+        if len(self.sizes) == 1:
+            return self.sizes[0][1]
         fetched = [size for own, size in self.sizes if own]
         others = [size for own, size in self.sizes if not own]
         return sum(fetched) + sum(others[: max(self.fetches - len(fetched), 0)] if self.fetches else others)
 
     def shares_a_model(self, models: Iterable[Model]) -> bool:
-        return any(model in self.models for model in models)
+        return not set(self.models).isdisjoint(models)
 
     def join(self, later: Pass, *, same_batch: bool) -> None:
         self.absorb(later)
@@ -151,5 +154,7 @@ class Habits:
 
     def driven(self, work: Pass) -> bool:
         """Whether an optimizer is known to be what trains this pass's models."""
-        updaters = [model.updater for model in work.models] or [self.last_updater]
-        return any(updater is not None and updater.alive for updater in updaters)
+        for model in work.models:
+            if model.updater is not None and model.updater.alive:
+                return True
+        return not work.models and self.last_updater is not None and self.last_updater.alive

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from otel_ml import tensors
@@ -25,38 +26,53 @@ class _Summaries:
             reading.summary = summary
 
 
-def read(step: Step, found: Iterable[tuple[str, Any, Sequence[Use]]], *, settled: bool) -> list[Reading]:
+class _Wish:
+    """What some collections want of a tensor, together."""
+
+    def __init__(self, uses: Sequence[Use]) -> None:
+        self.collections = tuple(use.name for use in uses)
+        self.summary = any(use.measured for use in uses)
+        self.raw = any(use.raw for use in uses)
+        self.reductions = {each for use in uses if not use.from_summary for each in use.reductions}
+
+
+_wish = lru_cache(maxsize=256)(_Wish)
+
+
+def read(step: Step, found: Iterable[tuple[str, Any, tuple[Use, ...]]], *, settled: bool) -> list[Reading]:
     """Read each `(name, array, uses)` into `step`. What cannot be read is skipped, with one warning."""
     readings, to_summarise = [], []
     for name, array, uses in found:
+        wish = _wish(uses)
         try:
-            if not tensors.has_data(array):
-                continue  # A lazy parameter is picked up once it has values.
-            reading = _read_whole(name, array, uses)
+            reading = _read_one(name, array, wish)
         except Exception as error:  # The array is the user's, and so are the ways in which it can fail.
             _skip(name, error)
             continue
-        reading.settled = settled
-        readings.append(reading)
-        if any(use.measured for use in uses):
-            to_summarise.append((reading, array))
-    failed = _summarise(step, to_summarise)
-    readings = [reading for reading in readings if reading.name not in failed]
-    for reading in readings:
-        step.keep(reading)
+        if reading is not None:
+            reading.settled = settled
+            readings.append(reading)
+            if wish.summary and reading.summary is None:
+                to_summarise.append((reading, array))
+    if failed := _summarise(step, to_summarise):
+        readings = [reading for reading in readings if reading.name not in failed]
+    step.keep(readings)
     return readings
 
 
-def _read_whole(name: str, array: Any, uses: Sequence[Use]) -> Reading:
-    collections = tuple([use.name for use in uses])
-    reading = Reading(name, collections, tensors.shape_of(array), shard=tensors.is_shard(array))
-    if any(use.raw for use in uses):
+def _read_one(name: str, array: Any, wish: _Wish) -> Reading | None:
+    if seen := tensors.glance(array, summary=wish.summary, values=wish.raw):
+        reading = Reading(name, wish.collections, seen.shape, seen.summary, seen.values)
+    elif tensors.has_data(array):
+        reading = Reading(name, wish.collections, tensors.shape_of(array), shard=tensors.is_shard(array))
         try:
-            reading.raw = tensors.to_numpy(array)
+            reading.raw = tensors.to_numpy(array) if wish.raw else None
         except ValueError as error:
             warn_once(("raw", name), f"the values of {name!r} are not saved: {error}")
-    if asked := {each for use in uses if not use.from_summary for each in use.reductions}:
-        reading.reductions = tensors.reduce(array, asked)
+    else:
+        return None  # A lazy parameter is picked up once it has values.
+    if wish.reductions:
+        reading.reductions = tensors.reduce(array, wish.reductions)
     return reading
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from otel_ml.recording.pipeline import Pipeline
 
 BATCH = 1024
-TICK_SECONDS = 2.0  # How long a finished step can stay unwritten.
+TICK_SECONDS = 3.0  # How long a finished step can stay unwritten.
 MAX_WAITING = 256  # Steps that an accelerator may lag behind before we wait for it.
 
 
@@ -79,7 +79,7 @@ class Recorder:
             step.due = lane.due(number)
 
     def read(
-        self, step: Step, found: Iterable[tuple[str, Any, Sequence[Use]]], *, settled: bool
+        self, step: Step, found: Iterable[tuple[str, Any, tuple[Use, ...]]], *, settled: bool
     ) -> list[Reading]:
         from otel_ml.recording.reading import read
 

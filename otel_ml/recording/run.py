@@ -192,7 +192,7 @@ class Run:
             number = self.recorder.lane(mode).upcoming
         lane, last = self.recorder.lane(mode), self._last_read.get((mode, name))
         missed = [use for use in route if lane.was_missed(use.schedules[mode], last, number)]
-        if uses := [use for use in route if use in missed or use.due(look)]:
+        if uses := tuple(use for use in route if use in missed or use.due(look)):
             for reading in self.recorder.read(step, [(name, array, uses)], settled=False):
                 self._last_read[mode, name] = number
                 reading.by_hand, reading.off_schedule = True, tuple(use.name for use in missed)

@@ -32,6 +32,9 @@ class Meter(Protocol):
 
     def gauge(self, instrument: Instrument, labels: Labels, value: float) -> None: ...
 
+    def gauges(self, instrument: Instrument, labels: Labels, values: Mapping[str, float]) -> None:
+        """Several gauges, by the last of their labels."""
+
     def snapshot(self, instrument: Instrument, labels: Labels, summary: Summary) -> None: ...
 
     def stamp(self, time: int) -> None:
@@ -55,6 +58,7 @@ class PointMeter:
     def __init__(self, views: Views, common: Mapping[str, Any], start: int) -> None:
         self._views, self._common, self._start = views, common, start
         self._fed: dict[tuple[str, Labels], tuple[_Series, ...]] = {}
+        self._rows: dict[Hashable, list[_Series]] = {}
         self._series: dict[Hashable, _Series] = {}
         self._totals: dict[_Series, Total] = {}
         self._gauges: dict[_Series, float] = {}
@@ -73,6 +77,19 @@ class PointMeter:
             elif math.isfinite(value):
                 self._total(series).add(np.array([value]))
 
+    def gauges(self, instrument: Instrument, labels: Labels, values: Mapping[str, float]) -> None:
+        # A summarised step sets five for each tensor, so their series are looked up together.
+        key = instrument.name, labels, *values
+        row = self._rows.get(key)
+        if row is not None:
+            self._gauges.update(zip(row, values.values(), strict=True))
+            return
+        for last, value in values.items():
+            self.gauge(instrument, (*labels, last), value)
+        fed = [self._fed_by(instrument, (*labels, last)) for last in values]
+        if all(len(each) == 1 and each[0].stream.form == "last" for each in fed):
+            self._rows[key] = [each[0] for each in fed]
+
     def snapshot(self, instrument: Instrument, labels: Labels, summary: Summary) -> None:
         for series in self._fed_by(instrument, labels):
             self._snapshots.setdefault(series, []).append(summary)
@@ -81,7 +98,7 @@ class PointMeter:
         # Always later than the last: a time names one step, and Prometheus drops points out of order.
         self.time = time = max(time, self.time + 1)
         self._points += [
-            (s.stream, NumberDataPoint(s.attributes, time, time, v)) for s, v in self._gauges.items()
+            (s.stream, NumberDataPoint(s.attributes, 0, time, v)) for s, v in self._gauges.items()
         ]
         self._points += [
             (s.stream, tensor_point(s.stream, summaries, s.attributes, time))
@@ -117,7 +134,7 @@ class PointMeter:
     def _filtered(self, stream: Stream, attributes: dict[str, Any]) -> _Series:
         """Measurements whose surviving attributes are equal share a series."""
         kept = {key: value for key, value in attributes.items() if key in stream.keys}
-        return self._series.setdefault((stream, *kept.items()), _Series(stream, kept))
+        return self._series.setdefault((stream, *kept.items()), _Series(stream, names.SeriesAttributes(kept)))
 
 
 class _Call(NamedTuple):
@@ -143,6 +160,10 @@ class ApplicationMeter:
 
     def gauge(self, instrument: Instrument, labels: Labels, value: float) -> None:
         self._calls.append(_Call(instrument, labels, [value]))
+
+    def gauges(self, instrument: Instrument, labels: Labels, values: Mapping[str, float]) -> None:
+        for last, value in values.items():
+            self.gauge(instrument, (*labels, last), value)
 
     def snapshot(self, instrument: Instrument, labels: Labels, summary: Summary) -> None:
         pass

@@ -1,5 +1,7 @@
 """The names of every span, metric and attribute."""
 
+from typing import Any
+
 SCOPE = "otel_ml"
 
 # Attributes
@@ -29,6 +31,12 @@ SAMPLES = "ml.samples"
 NON_FINITE = "ml.non_finite"
 DROPPED = "ml.telemetry.dropped"
 TENSOR_PREFIX = "ml.tensor."
+
+
+class SeriesAttributes(dict[str, Any]):
+    """A series' attributes. They never change, so an exporter may keep its encoding of them here."""
+
+    json: str | None = None
 
 
 def step_span(mode: str) -> str:

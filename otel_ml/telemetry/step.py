@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -35,7 +35,7 @@ class Late(Protocol):
         """Write the result into `step`, waiting for it if need be."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Reading:
     """What was taken from one tensor."""
 
@@ -43,8 +43,8 @@ class Reading:
     collections: tuple[str, ...]
     shape: tuple[int, ...]
     summary: Summary | None = None
-    reductions: dict[str, float] = field(default_factory=dict)
     raw: npt.NDArray[Any] | None = None
+    reductions: dict[str, float] | None = None
     shard: bool = False
     by_hand: bool = False  # From `save_tensor`.
     settled: bool = False  # A later reading in the same step does not replace it.
@@ -106,10 +106,11 @@ class Step:
         if len(criteria) < MAX_STAMPS:
             criteria.append((name, value))
 
-    def keep(self, reading: Reading) -> None:
+    def keep(self, new: Iterable[Reading]) -> None:
         readings = self._own("readings", dict)
-        if reading.name not in readings or not readings[reading.name].settled:
-            readings[reading.name] = reading
+        for reading in new:
+            if reading.name not in readings or not readings[reading.name].settled:
+                readings[reading.name] = reading
 
     def wait_for(self, late: Late) -> None:
         self._own("late", list).append(late)
@@ -131,8 +132,8 @@ class Step:
             self.add(name, value)
         for name, value in other.criteria:
             self.add_criterion(name, value)
-        for reading in other.readings.values():
-            self.keep(reading)
+        if other.readings:
+            self.keep(other.readings.values())
         for late in other.late:
             self.wait_for(late)
 

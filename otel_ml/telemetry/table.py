@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -49,7 +48,7 @@ def tabulate(mode: str, steps: Sequence[Step], afterthoughts: Sequence[Step], ep
 
 
 def _column(values: list[int]) -> Column:
-    return np.frombuffer(array("q", values), np.int64)  # Twice as fast as np.array on Python integers.
+    return np.fromiter(values, np.int64, len(values))  # Faster than np.array on Python integers.
 
 
 def _sum_present(one: Column, other: Column) -> Column:

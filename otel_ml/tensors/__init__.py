@@ -1,5 +1,6 @@
 """Any array's statistics and exact OpenTelemetry exponential histogram."""
 
+from otel_ml.tensors._glance import glance
 from otel_ml.tensors._host import kernel_name
 from otel_ml.tensors._inspect import has_data, is_shard, shape_of, to_numpy
 from otel_ml.tensors._reduce import reduce
@@ -10,6 +11,7 @@ __all__ = [
     "Buckets",
     "Pending",
     "Summary",
+    "glance",
     "has_data",
     "is_shard",
     "kernel_name",

@@ -68,14 +68,14 @@ def _is_on_device(array: object) -> bool:
 
 
 def _summarize_on_host(array: object) -> Summary:
-    if _host.kernel != "numpy" and is_tensor(array) and (span := _span_finder()(array)):
+    if _host.kernel != "numpy" and is_tensor(array) and (span := span_finder()(array)):
         return _host.summarize_spans((span,))
     with values_of(array) as values:
         return _host.summarize_values(values)
 
 
 @functools.cache
-def _span_finder() -> Callable[[torch.Tensor], _host.Span | None]:
+def span_finder() -> Callable[[torch.Tensor], _host.Span | None]:
     """An import statement takes a microsecond even when the module is loaded, too long for each tensor."""
     from otel_ml.tensors._torch_spans import span_of
 

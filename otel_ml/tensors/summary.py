@@ -63,6 +63,8 @@ class Summary(NamedTuple):
         if max_size < 2:
             raise ValueError(f"max_size must be 2 or more, not {max_size}")
         steps = max(self.scale - max_scale, 0)
+        if not steps and len(self.positive.bucket_counts) <= max_size >= len(self.negative.bucket_counts):
+            return self
         while max(_size(self.positive, steps), _size(self.negative, steps)) > max_size:
             steps += 1
         return self.downscale(self.scale - steps)

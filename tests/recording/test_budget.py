@@ -52,7 +52,7 @@ def test_slow_steps_keep_full_detail(record, clock):
     with record() as recorded:
         loop(clock, 350, 10)
     assert recorded.traced() == list(range(350))
-    assert recorded.run.tensor("w").steps() == [0, 2, 10, 30, 100, 200, 300]
+    assert recorded.run.tensor("w").steps() == [0, 2, 10, 100, 200, 300]
 
 
 def test_fast_steps_are_thinned_but_all_counted_and_the_odd_ones_traced(record, clock):
@@ -84,4 +84,4 @@ def test_intervals_that_the_user_set_are_obeyed_exactly(record, clock):
 def test_what_is_saved_raw_is_not_thinned(record, clock):
     with record(include_regex="^w$") as recorded:
         loop(clock, 20_000, 1e-6)
-    assert recorded.run.tensor("w").steps() == [0, 2, 10, 30, *range(100, 20_000, 100)]
+    assert recorded.run.tensor("w").steps() == [0, 2, 10, *range(100, 20_000, 100)]

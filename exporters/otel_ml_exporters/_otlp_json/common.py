@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
+from otel_ml.telemetry.names import SeriesAttributes
+
 __all__ = ["INT64", "attribute_list", "double", "quote", "resource_head", "scope_head", "series_attributes"]
 
 Attributes = Mapping[str, Any] | None
@@ -74,6 +76,9 @@ def attribute_list(attributes: Attributes) -> str:
 
 def series_attributes(attributes: Attributes) -> str:
     """As `attribute_list`, for a metric's attributes, which come back whole at every export."""
+    if type(attributes) is SeriesAttributes:
+        attributes.json = attributes.json or attribute_list(attributes)
+        return attributes.json
     if not attributes:
         return "[]"
     values = attributes.values()

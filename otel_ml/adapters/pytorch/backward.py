@@ -164,15 +164,16 @@ class Backward:
     def _begin(self, losses: Any, weights: Any) -> tuple[Loop, Pass, int] | None:
         context = self._context
         context.nesting.busy = context.nesting.mute = True
-        losses, weights = _listed(losses), weights if isinstance(weights, list | tuple) else [weights]
-        if losses:
-            context.devices.use(losses[0])
-        if (losses and losses[0].is_meta) or (loop := context.loop()) is None:
+        losses, weights = _listed(losses), weights if isinstance(weights, (list, tuple)) else [weights]
+        if (losses and not context.devices.use(losses[0])) or private.not_for_real():
+            return None
+        if (loop := context.loop()) is None:
             return None
         work = loop.backward(now())
         for index, loss in enumerate(losses):
             self._add_loss(work, loss, weights[index] if index < len(weights) else None)
-        if context.habits.may_update:
+        habits = context.habits
+        if habits.may_update and (len(loop.pending) > habits.micro_batches or not habits.driven(work)):
             work.moved = self._watch_for_movement(work)
         return loop, work, context.start(work)
 
@@ -181,9 +182,11 @@ class Backward:
             unscaled, work.scale = found
             work.scaled = True
             loss = loss.detach() / found[1] if unscaled is None else unscaled
-        if loss.is_complex() or (loss.numel() != 1 and (weight is None or loss.ndim > 1)):
+        if not loss.dtype.is_floating_point or (
+            loss.ndim and loss.numel() != 1 and (weight is None or loss.ndim > 1)
+        ):
             return  # An activation whose gradient came from elsewhere.
-        if isinstance(weight, torch.Tensor):
+        if weight is not None:
             loss = (private.local(loss.detach()) * private.local(weight.detach())).sum()
         self._context.devices.read_scalar(work, loss, _add_to_loss)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _UNSCALED_AT_ONCE = 2**24  # Elements. Unscaling makes copies, and this bounds their memory.
 _MAX_DEPTH, _MAX_LEAVES = 4, 256  # Of the containers that modules take and return.
 
-Found = tuple[str, torch.Tensor, list["Use"]]
+Found = tuple[str, torch.Tensor, tuple["Use", ...]]
 
 
 class Capture:
@@ -80,12 +80,12 @@ class Capture:
 
     def _wanted(self, named: Iterable[tuple[str, Any, str]], look: Look) -> list[Found]:
         route = self._recorder.catalog.route
-        due: dict[tuple[Use, ...], list[Use]] = {}
+        due: dict[tuple[Use, ...], tuple[Use, ...]] = {}
         wanted = []
         for name, tensor, home in named:
             uses = route(name, home)
             if uses not in due:
-                due[uses] = [use for use in uses if use.due(look)]
+                due[uses] = tuple(use for use in uses if use.due(look))
             if due[uses]:
                 wanted.append((name, tensor, due[uses]))
         return wanted

@@ -39,7 +39,7 @@ class Root(Model):
         self.probes = [weakref.ref(each) for each in (*sample[:1], *sample[1:][-1:])]
 
     def trainable(self) -> bool:
-        return any(getattr(probe(), "requires_grad", False) for probe in self.probes)
+        return bool(self.probes) and getattr(self.probes[-1](), "requires_grad", False)
 
     def read_weights(self, step: Step, look: Look) -> None:
         self._context.capture.weights(step, look, self._context.parameters([self]))
@@ -58,11 +58,9 @@ class Context:
 
     def loop(self) -> Loop | None:
         """None where what PyTorch does is no part of a loop of the program's."""
-        if (
-            private.not_for_real()
-            or torch.utils.data.get_worker_info() is not None
-            or self.devices.capturing()
-        ):
+        if self.devices.any and self.devices.capturing():
+            return None
+        if not self.run.recorder.awake and torch.utils.data.get_worker_info() is not None:
             return None
         return self.run.loop()
 
@@ -78,6 +76,6 @@ class Context:
         return at
 
     def stamp(self, loop: Loop, work: Pass, code: int, start: int, error: BaseException | None) -> None:
-        loop.stamp(work, code, start, self.start(work))
-        if isinstance(error, Exception):
+        loop.stamp(work, code, start, now() if self.devices.clock is None else self.start(work))
+        if error is not None and isinstance(error, Exception):
             work.error = type(error).__name__

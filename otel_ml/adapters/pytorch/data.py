@@ -49,12 +49,16 @@ class Waits:
             work = loop.fetched(start, now(), source)
             if isinstance(error, Exception):
                 work.error = type(error).__name__
-            if isinstance(batch, list | tuple):
+            if isinstance(batch, (list, tuple)):
                 work.parts = len(batch)
             elif isinstance(batch, Mapping) and any(key in batch for key in _LABEL_KEYS):
                 work.parts = _MORE_THAN_ANY
-            if (tensor := first_tensor(batch)) is not None and tensor.ndim:
-                work.sizes = [(True, tensor.size(0))]
+            if (
+                (tensor := first_tensor(batch)) is not None
+                and not tensor.is_nested
+                and (shape := tensor.shape)
+            ):
+                work.sizes = [(True, shape[0])]
 
         return end
 

@@ -75,10 +75,16 @@ class _Scalar:
 class Devices:
     def __init__(self) -> None:
         self._clocks: dict[torch.device, Clock | None] = {}
+        self.any = False  # An accelerator has been seen.
         self.clock: Clock | None = None  # That of the device last worked on.
 
-    def use(self, tensor: torch.Tensor) -> None:
-        self.clock = None if on_host(tensor) else self._clock_of(tensor.device)
+    def use(self, tensor: torch.Tensor) -> bool:
+        """Note where work is about to be done. False if none will really be: it is only shapes, or a capture."""
+        if on_host(tensor):
+            self.clock = None
+            return True
+        self.clock = self._clock_of(tensor.device)
+        return not (tensor.is_meta or self.capturing())
 
     def capturing(self) -> bool:
         """While a graph is captured, nothing really runs, and whatever we queued would become part of it."""
@@ -86,6 +92,9 @@ class Devices:
 
     def read_scalar(self, step: Step, tensor: torch.Tensor, store: Store) -> None:
         """Call `store` with the value of a tensor of one element: now, or once it has arrived."""
+        if type(tensor) is torch.Tensor and on_host(tensor):
+            store(step, float(tensor.item()))
+            return
         if type(tensor) is not torch.Tensor or tensor.is_meta:
             from otel_ml import tensors
 
@@ -102,7 +111,7 @@ class Devices:
 
     def _clock_of(self, device: torch.device) -> Clock | None:
         if device not in self._clocks:
-            self._clocks[device] = make_clock(device)
+            self._clocks[device], self.any = make_clock(device), True
         return self._clocks[device]
 
 

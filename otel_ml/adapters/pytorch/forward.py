@@ -45,9 +45,13 @@ class Forward:
         if nesting.inside is not None:
             return self._call_inside(nesting.inside, module, args[1:], kwargs)
         nesting.mute = True
-        if private.is_replica(module) or (loop := context.loop()) is None:
+        if private.not_for_real() or (loop := context.loop()) is None:
             return None
-        root = context.roots.get(module) or context.roots.set(module, Root(module, context))
+        root = context.roots.get(module)
+        if root is None:
+            if private.is_replica(module):
+                return None
+            root = context.roots.set(module, Root(module, context))
         if root.is_model:
             return self._call_model(loop, root, module, args[1:], kwargs)
         if loop.work is None:
@@ -58,12 +62,8 @@ class Forward:
         self, loop: Loop, root: Root, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> End | None:
         context = self._context
-        if root.probes and (probe := root.probes[0]()) is not None:
-            if probe.is_meta:
-                return None
-            context.devices.use(probe)
-            if context.devices.capturing():
-                return None
+        if root.probes and (probe := root.probes[0]()) is not None and not context.devices.use(probe):
+            return None
         graph = private.tracks_gradients()
         training = getattr(module, "training", False)
         site = None if graph and training else _call_site()
@@ -112,9 +112,13 @@ class Forward:
 
         def end(output: Any, error: BaseException | None) -> None:
             context.stamp(loop, work, FORWARD, start, error)
-            # On an accelerator each value costs a transfer, and a train step's loss comes from backward.
-            needed = context.devices.clock is None or not work.learns or loop.look(work)
-            if root.is_loss and needed:
+            if not root.is_loss:
+                return
+            # A train step's loss comes from its backward pass. Until one has been seen to follow a batch
+            # from this source, though, it may be evaluation that forgot `no_grad` and `eval`.
+            if work.learns and work.source is not None and work.source.trains and not loop.look(work):
+                work.scored = True
+            else:
                 self._score(work, root.name, output)
 
         return end
@@ -161,7 +165,7 @@ def _inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, An
 
 
 def _describe_batch(work: Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    work.labelled = work.parts > max(len(args) + len(kwargs), 1)
+    work.labelled = work.parts > (len(args) + len(kwargs) or 1)
     if not work.sizes:
         tensor = first_tensor(args)
         tensor = first_tensor(kwargs) if tensor is None else tensor

@@ -78,9 +78,9 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 
 def not_for_real() -> bool:
     """Whether a call is only being traced or recomputed, and so is no work of the program's loop."""
-    if _graph_task() != -1 or torch.compiler.is_compiling() or _jit_tracing():
+    if _graph_task() != -1 or _jit_tracing():
         return True
-    return bool(_dispatch_modes()) and _faking()
+    return bool(_dispatch_modes()) and (_faking() or torch.compiler.is_compiling())
 
 
 def _faking() -> bool:

@@ -82,7 +82,8 @@ class Updates:
         if (loop := context.loop()) is None:
             return None
         updater = self._updater(optimizer)
-        self._backward.catch_up(loop)
+        if loop.pending and not loop.pending[-1].gradients_read:
+            self._backward.catch_up(loop)
         work = loop.update_begins(now())
         parameters = None
         if look := loop.look(work):
@@ -151,7 +152,9 @@ class Updates:
 
     def _read_learning_rate(self, work: Pass, optimizer: Any) -> None:
         rate: Any = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-        if isinstance(rate, torch.Tensor):
+        if type(rate) is float:
+            work.observe(LEARNING_RATE, rate)
+        elif isinstance(rate, torch.Tensor):
             self._context.devices.read_scalar(
                 work, rate, lambda step, value: step.observe(LEARNING_RATE, value)
             )

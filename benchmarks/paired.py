@@ -1,0 +1,39 @@
+"""Resolve a small CPU overhead on a noisy machine.
+
+Timing one run after another cannot resolve 1%. Here the programs run at once, pinned to one core, so that
+whatever slows the machine slows them alike, and their process CPU times are compared. Background threads
+and damage to the caches therefore count. A program prints `ready` after its warm-up, waits for a line on
+stdin, works, and prints last the CPU seconds that the work took.
+"""
+
+import os
+import subprocess
+import sys
+
+# Without these, two copies of one program differ by up to 5%; with them, by about 0.3%.
+STEADY = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31),
+    "MALLOC_TOP_PAD_": str(2**26),
+    "PYTHONHASHSEED": "0",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def added_percent(base, other, swap):
+    """`base` and `other` are each a script's arguments and its extra variables."""
+    core = max(os.sched_getaffinity(0))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    pair = [
+        subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | STEADY | variables, **pipes)
+        for arguments, variables in (base, other)
+    ]
+    for process in pair:
+        if process.stdout.readline().strip() != "ready":
+            raise SystemExit(f"{process.args} did not print 'ready'")
+        for thread in os.listdir(f"/proc/{process.pid}/task"):
+            os.sched_setaffinity(int(thread), {core})
+    for process in reversed(pair) if swap else pair:
+        print(file=process.stdin, flush=True)
+    base_seconds, other_seconds = (float(process.communicate()[0].split()[-1]) for process in pair)
+    return 100 * (other_seconds / base_seconds - 1), base_seconds

@@ -1,0 +1,17 @@
+"""The stock SDK as a peer: a batch processor and OTLP encoding, with no network."""
+
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+
+
+class EncodeAndDiscard(SpanExporter):
+    def export(self, spans):
+        encode_spans(spans).SerializeToString()
+        return SpanExportResult.SUCCESS
+
+
+def stock_provider():
+    provider = TracerProvider()
+    provider.add_span_processor(BatchSpanProcessor(EncodeAndDiscard(), max_queue_size=16_384))
+    return provider

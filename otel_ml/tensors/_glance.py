@@ -1,0 +1,34 @@
+"""All that recording needs of an ordinary CPU tensor, for the price of looking at it once."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from otel_ml.tensors import _host
+from otel_ml.tensors._sources import is_tensor
+from otel_ml.tensors._summarize import span_finder
+from otel_ml.tensors.summary import Summary
+
+
+class Glance(NamedTuple):
+    shape: tuple[int, ...]
+    summary: Summary | None
+    values: NDArray[Any] | None
+
+
+def glance(array: Any, *, summary: bool, values: bool) -> Glance | None:
+    """As `shape_of`, `summarize` and `to_numpy` would answer; or None if they have to be asked."""
+    if _host.kernel == "numpy" or not is_tensor(array) or not (span := span_finder()(array)):
+        return None
+    address, _, kind = span
+    shape, copy = tuple(map(int, array.shape)), None
+    if values:
+        if kind == "H" or not array.is_contiguous():
+            return None
+        copy = np.empty(shape, kind)
+        ctypes.memmove(copy.__array_interface__["data"][0], address, copy.nbytes)
+    return Glance(shape, _host.summarize_spans((span,)) if summary else None, copy)
