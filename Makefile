@@ -1,16 +1,47 @@
+# Needs only Python 3.10 or newer. Each target sets up what it uses.
 PYTHON ?= python3
+INSTALL := $(PYTHON) requirements/install.py
 BIN := .venv/bin
+DEMO := otel-ml-runs/demo
+BENCHMARKS := summarize marking saving reading soak overhead
+FLOOR_TESTS := $(addprefix tests/,cli collections_ exporters recording settings store telemetry)
 
-.PHONY: test lint
-test: .venv/dev
-	$(BIN)/python -m pytest
+# The set-up is redone when one of these changes.
+SET_UP := $(wildcard requirements/*.* otel_ml/*/*.c otel_ml/*/*.h) pyproject.toml hatch_build.py otel_ml_startup.pth
 
-lint: .venv/dev
+.PHONY: demo test test-floor lint tools optional-tools bench
+.NOTPARALLEL:
+
+demo: .venv/demo.stamp
+	OTEL_ML_ENABLED=true OTEL_ML_OUT_DIR=$(DEMO) $(BIN)/python examples/digits.py
+	$(BIN)/otel-ml show $(DEMO)
+
+test: .venv/dev.stamp optional-tools
+	$(BIN)/python -m pytest -n 2
+
+# The tests that need no framework, on the oldest Python, OpenTelemetry and NumPy that are supported.
+test-floor: .venv-floor/floor.stamp optional-tools
+	.venv-floor/bin/python -m pytest -n 2 $(FLOOR_TESTS)
+
+lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/dev:
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -e . -r requirements/dev.txt
-	touch $@
+bench: .venv/dev.stamp tools
+	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; done
+
+# Real smdebug and an S3 server, in the user's cache folder.
+tools:
+	@$(INSTALL) tools
+
+optional-tools:
+	@$(INSTALL) tools || { test -z "$$CI" && echo "The tests that need it will be skipped."; }
+
+.venv/%.stamp: $(SET_UP)
+	$(INSTALL) environment .venv requirements/$*.txt
+	@touch $@
+
+.venv-floor/floor.stamp: $(SET_UP)
+	$(INSTALL) environment .venv-floor requirements/floor.txt --prefer 3.10
+	@touch $@

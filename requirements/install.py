@@ -1,0 +1,141 @@
+"""What the Makefile installs: Python environments, and the outside programs that the tests run against.
+
+It uses only the standard library, since it runs before anything is installed.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "otel-ml"  # As in tests/tools.py.
+OWN_VERSION = "{}.{}".format(*sys.version_info)
+SEAWEEDFS = "4.18"
+SMDEBUG_PYTHONS = ("3.11", "3.10", "3.12")  # Those for which its NumPy has wheels.
+
+
+class Failure(Exception):
+    pass
+
+
+def answer(*command):
+    """What a command prints, or None if it is missing or fails."""
+    try:
+        result = subprocess.run(command, capture_output=True, text=True)
+    except OSError:
+        return None
+    return result.stdout.strip() if result.returncode == 0 else None
+
+
+def run(*command):
+    if subprocess.run(command).returncode:
+        raise Failure(f"`{' '.join(map(str, command))}` failed")
+
+
+def find_python(versions):
+    """The running Python if it is one of these, or else the first of them on the PATH or in pyenv."""
+    if OWN_VERSION in versions:
+        return sys.executable
+    for name in (f"python{version}" for version in versions):
+        for path in (name, *(answer("pyenv", "whence", "--path", name) or "").splitlines()):
+            if found := answer(path, "-c", "import sys; print(sys.executable)"):
+                return found
+    return None
+
+
+def make_environment(folder, python):
+    """Returns the environment's Python. One that works is kept as it is."""
+    own = folder / "bin" / "python"
+    if answer(own, "-m", "pip", "--version") is None:
+        run(python, "-m", "venv", "--clear", folder)
+    return own
+
+
+def install_with_uv(python, arguments):
+    """uv installs torch several times faster than pip, but does not read which index pip was told to use."""
+    if "index" in (answer(python, "-m", "pip", "config", "list") or ""):
+        return False
+    try:
+        if answer(python, "-m", "uv", "--version") is None:
+            run(python, "-m", "pip", "install", "--quiet", "--only-binary", "uv", "uv")
+        uv = (python, "-m", "uv", "pip", "install", "--quiet", "--python", python)
+        run(*uv, "--reinstall-package", "otel-ml", *arguments)
+    except Failure:
+        print("uv did not work here, so pip takes over.", file=sys.stderr)
+        return False
+    return True
+
+
+def environment(folder, requirements, prefer):
+    """An environment with otel-ml, editable and freshly compiled."""
+    if sys.version_info < (3, 10):  # noqa: UP036
+        raise Failure(f"otel-ml needs Python 3.10 or newer, not {OWN_VERSION}: try `make PYTHON=python3.12`")
+    python = make_environment(folder, (prefer and find_python([prefer])) or sys.executable)
+    print(f"Installing otel-ml and {requirements} in {folder}, on {answer(python, '--version')}", flush=True)
+    arguments = ("-e", HERE.parent, "-r", requirements, "-c", HERE / "constraints.txt")
+    if not install_with_uv(python, arguments):
+        run(python, "-m", "pip", "install", *arguments)
+
+
+def smdebug(folder):
+    requirements = HERE / "smdebug.txt"
+    pins = {line for line in requirements.read_text().splitlines() if line and not line.startswith("#")}
+    listing = "import importlib.metadata as m; [print(f'{d.name}=={d.version}') for d in m.distributions()]"
+    if pins <= set((answer(folder / "bin" / "python", "-I", "-c", listing) or "").lower().split()):
+        return
+    python = find_python(SMDEBUG_PYTHONS)
+    if python is None:
+        raise Failure(f"it needs one of Python {', '.join(sorted(SMDEBUG_PYTHONS))}")
+    print(f"Installing smdebug in {folder}; one of its dependencies needs a C compiler", flush=True)
+    run(make_environment(folder, python), "-m", "pip", "install", "--quiet", "-r", requirements)
+
+
+def seaweedfs(folder):
+    if (folder / "bin" / "weed").exists() and any(folder.glob(f"conda-meta/seaweedfs-{SEAWEEDFS}-*.json")):
+        return
+    conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
+    if conda is None:
+        raise Failure("it needs micromamba, mamba or conda on the PATH")
+    print(f"Installing SeaweedFS in {folder}", flush=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    channel = ("--override-channels", "--channel", "conda-forge")
+    run(conda, "create", "--yes", "--quiet", "--prefix", folder, *channel, f"seaweedfs=={SEAWEEDFS}")
+
+
+def tools():
+    """Each is tried, whatever became of the other."""
+    failures = []
+    for install in (smdebug, seaweedfs):
+        folder = CACHE / install.__name__
+        new = not folder.exists()
+        try:
+            install(folder)
+        except Failure as failure:
+            failures.append(f"{install.__name__} is not installed: {failure}")
+            if new:
+                shutil.rmtree(folder, ignore_errors=True)  # The tests would take half of it for the whole.
+    if failures:
+        raise Failure("\n".join(failures))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    commands.add_parser("tools", help="real smdebug and SeaweedFS").set_defaults(action=tools)
+    command = commands.add_parser("environment", help=environment.__doc__)
+    command.add_argument("folder", type=Path)
+    command.add_argument("requirements", type=Path)
+    command.add_argument("--prefer", metavar="VERSION", help="use this Python where it is found")
+    command.set_defaults(action=environment)
+    arguments = vars(parser.parse_args())
+    try:
+        arguments.pop("action")(**arguments)
+    except Failure as failure:
+        sys.exit(str(failure))
+
+
+if __name__ == "__main__":
+    main()
