@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from otel_ml.adapters.session import *  # noqa: F403
     from otel_ml.collections import *  # noqa: F403
     from otel_ml.recording.api import *  # noqa: F403
+    from otel_ml.recording.iterating import *  # noqa: F403
     from otel_ml.settings import SettingError as SettingError
     from otel_ml.store.errors import *  # noqa: F403
     from otel_ml.store.files import *  # noqa: F403
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "adapters.session": "init shutdown watch get_collections",
-    "recording.api": "step steps phase save_scalar save_tensor",
+    "recording.api": "step phase save_scalar save_tensor",
+    "recording.iterating": "steps",
     "tensors": "summarize Summary",
     "settings": "SettingError",
     "collections": """

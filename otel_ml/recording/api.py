@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from otel_ml._faults import contain
-from otel_ml.collections import ModeKeys, as_mode
+from otel_ml.collections import Collection, ModeKeys, as_mode
 from otel_ml.recording import active
 from otel_ml.telemetry.stamps import MAX_PHASES, MAX_STAMPS, code_of, fold, now
 
 if TYPE_CHECKING:
     from otel_ml.recording.run import MarkedStep
 
-__all__ = ["phase", "save_scalar", "save_tensor", "step", "steps"]
+__all__ = ["phase", "save_scalar", "save_tensor", "step"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Batch = TypeVar("Batch")
 
 _MODES: dict[object, str] = {key: mode.name.lower() for mode in ModeKeys for key in (mode, mode.name.lower())}
 _current = active.step.get
 
 
-def _mode(mode: ModeKeys | str) -> str:
+def mode_name(mode: ModeKeys | str) -> str:
     return _MODES[as_mode(mode)]
 
 
-def _begin(mode: str, iterating: bool = False) -> MarkedStep | None:
+def begin_step(mode: str, iterating: bool = False) -> MarkedStep | None:
     run = active.run
     if run is None or (active.compiling is not None and active.compiling()):
         return None
@@ -38,7 +37,7 @@ def _begin(mode: str, iterating: bool = False) -> MarkedStep | None:
         return None
 
 
-def _end(step: MarkedStep | None, failure: type[BaseException] | None, counts: bool = True) -> None:
+def end_step(step: MarkedStep | None, failure: type[BaseException] | None, counts: bool = True) -> None:
     if step is not None:
         try:
             step.run.end(step, failure, counts=counts)
@@ -56,7 +55,7 @@ class StepMarker:
         self._entered: list[tuple[MarkedStep | None, bool]] = []
 
     def __enter__(self) -> None:
-        step = _begin(self._mode)
+        step = begin_step(self._mode)
         self._entered.append(
             (step, True) if step is not None else (_current() if active.run else None, False)
         )
@@ -71,7 +70,7 @@ class StepMarker:
             entry = next((each for each in entered[::-1] if each[0] is current), entry)
         entered.remove(entry)
         if entry[1]:
-            _end(entry[0], kind)
+            end_step(entry[0], kind)
 
     def __call__(self, function: Function) -> Function:
         from otel_ml.recording.decorating import around_whole
@@ -90,7 +89,7 @@ def step(mode: Any = "train") -> Any:
     """
     if mode.__class__ is str and mode in _MODES:
         return StepMarker(mode)
-    return StepMarker("train")(mode) if callable(mode) else StepMarker(_mode(mode))
+    return StepMarker("train")(mode) if callable(mode) else StepMarker(mode_name(mode))
 
 
 class PhaseMarker:
@@ -122,6 +121,8 @@ class PhaseMarker:
         else:
             stamps = step.stamps
             stamps += (self._closing, now())
+            if kind is not None:
+                step.phase_error = kind
             if len(stamps) > MAX_STAMPS:
                 fold(stamps)
 
@@ -140,7 +141,7 @@ def _outside_a_step(event: str, code: int) -> None:
 
 
 _phases: dict[str, PhaseMarker] = {}
-_DATA = PhaseMarker("data")
+DATA = PhaseMarker("data")
 
 
 @overload
@@ -153,7 +154,7 @@ def phase(name: Any) -> Any:
     Where phases nest, the time is the innermost one's. What lies outside them all is shown as `other`.
     """
     if active.compiling is not None and active.compiling():
-        return _DATA  # Any marker will do, since none acts here.
+        return DATA  # Any marker will do, since none acts here.
     try:
         return _phases[name]
     except (KeyError, TypeError):
@@ -163,98 +164,6 @@ def phase(name: Any) -> Any:
         if isinstance(name, str) and len(_phases) < MAX_PHASES:
             _phases[name] = marker
         return marker
-
-
-class Steps(Generic[Batch]):
-    """What `steps` returns: as long as the batches, and as often iterable, by `for` or `async for`."""
-
-    def __init__(self, batches: Iterable[Batch] | AsyncIterable[Batch], mode: str) -> None:
-        self._batches: Any = batches
-        self._mode = mode
-        self._iterator: Iterator[Batch] | None = None
-
-    def __iter__(self) -> Iterator[Batch]:
-        if self._iterator is not None:
-            yield from self._iterator
-            return
-        yield from self._iterate()
-
-    def __next__(self) -> Batch:
-        self._iterator = self._iterator or self._iterate()
-        return next(self._iterator)
-
-    def _iterate(self) -> Iterator[Batch]:
-        iterator = step = None
-        while True:
-            with _Fetch(self._mode, step) as step:
-                iterator = iter(self._batches) if iterator is None else iterator
-                batch = next(iterator, _END)
-                step.counts = batch is not _END
-            if batch is _END:
-                return
-            handed = [batch]
-            del batch  # The program may free a batch before it asks for the next, and we must not keep it.
-            try:
-                yield handed.pop()
-            finally:
-                _end(step.step, None)
-
-    async def __aiter__(self) -> AsyncIterator[Batch]:
-        iterator, step = aiter(self._batches), None
-        while True:
-            with _Fetch(self._mode, step) as step:
-                batch = await anext(iterator, _END)
-                step.counts = batch is not _END
-            if batch is _END:
-                return
-            handed = [batch]
-            del batch
-            try:
-                yield handed.pop()
-            finally:
-                _end(step.step, None)
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __bool__(self) -> bool:
-        return True
-
-
-_END: Any = object()
-
-
-class _Fetch:
-    """Begins a step with the wait for its batch. If there is none left, it was no step."""
-
-    __slots__ = ("counts", "step")
-
-    def __init__(self, mode: str, previous: _Fetch | None) -> None:
-        self.step, self.counts = _begin(mode, iterating=True), True
-        if self.step is not None and previous is not None and previous.step is not None:
-            self.step.start = previous.step.end
-
-    def __enter__(self) -> _Fetch:
-        _DATA.__enter__()
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
-        _DATA.__exit__(None, None, None)
-        step = self.step
-        if step is not None and self.counts:
-            try:
-                step.run.number(step, step.mode)
-            except Exception as failure:
-                contain(failure, "beginning a step")
-        if kind is not None or not self.counts:
-            _end(step, kind, self.counts)
-
-
-def steps(batches: Iterable[Batch] | AsyncIterable[Batch], mode: ModeKeys | str = "train") -> Steps[Batch]:
-    """Make each turn of a loop a step, with the wait for its batch as the phase `data`."""
-    return Steps(batches, _mode(mode))
 
 
 def save_scalar(name: str, value: object) -> None:
@@ -267,7 +176,7 @@ def save_scalar(name: str, value: object) -> None:
             contain(error, "saving a scalar")
 
 
-def save_tensor(name: str, array: object, collection: str | None = None) -> None:
+def save_tensor(name: str, array: object, collection: Collection | str | None = None) -> None:
     """Record an array's distribution. Call it on every step if you like: it is read only when one is due.
 
     The values themselves are saved only if `init` chose its collection, or a regex that finds its name.

@@ -6,7 +6,6 @@ import copy
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 from otel_ml._faults import warn_once
 from otel_ml.collections import (
@@ -29,6 +28,7 @@ MAX_COLLECTIONS = 1000
 FROM_SUMMARY = ("min", "max", "mean", "std", "l2")  # The reductions that need no pass of their own.
 
 _ALWAYS_RECORDED = {Keys.WEIGHTS, Keys.BIASES, Keys.GRADIENTS, Keys.LOSSES}
+_REST = "\0"
 
 # For each mode that a step may turn out to have, the schedules that would then pick it.
 Look = Sequence[tuple[str, frozenset[str]]]
@@ -38,6 +38,7 @@ Look = Sequence[tuple[str, frozenset[str]]]
 class Use:
     """What one collection does with its tensors."""
 
+    key: str
     name: str
     instrument: instruments.Instrument
     schedules: dict[str, str]  # By mode.
@@ -71,7 +72,6 @@ class Catalog:
         for name in (*sorted(DEFAULT_PYTORCH_COLLECTIONS), *chosen):
             if name not in self._uses:
                 self._add(chosen.get(name) or Collection(name))
-        self._narrowed = {each.name for each in self._patterns} & _ALWAYS_RECORDED - {Keys.LOSSES}
         self.wants_activations = bool(
             self._patterns or self._chosen & {Keys.INPUTS, Keys.OUTPUTS, Keys.LAYERS}
         )
@@ -90,7 +90,7 @@ class Catalog:
         """The collections of a tensor that an adapter found. `home` says what kind of tensor it is."""
         route = self._routes.get((name, home))
         if route is None:
-            recorded = (home in _ALWAYS_RECORDED or home in self._chosen) and home not in self._narrowed
+            recorded = home in _ALWAYS_RECORDED or (home in self._chosen and not self._is_described(home))
             route = self._remember((name, home), [home] if recorded else [])
         return route
 
@@ -107,20 +107,20 @@ class Catalog:
                         )
                         return ()
                     self._add(Collection(collection))
-                homes = [collection] if collection is not None else self._found_by_any_regex(name)
-                route = self._remember(key, homes)
+                route = self._remember(key, [] if collection else self._found_by_any_regex(name), collection)
         return route
 
-    def use(self, collection: str) -> Use:
-        return self._uses[collection]
+    def use(self, key: str) -> Use:
+        return self._uses[key]
 
     def sees_every_gradient(self, look: Look) -> bool:
         use = self._uses[Keys.GRADIENTS]
-        return use.measured and use.due(look) and Keys.GRADIENTS not in self._narrowed
+        return use.measured and use.due(look) and not self._is_described(Keys.GRADIENTS)
 
-    def list_member(self, collection: str, name: str) -> None:
-        members = self._manager.collections[collection].tensor_names
-        if name not in members:
+    def list_member(self, use: Use, name: str) -> None:
+        """Only where it is filed: smdebug takes every listed name for a saved one."""
+        members = self._manager.collections[use.name].tensor_names
+        if use.filed and name not in members:
             with self._lock:
                 members.add(name)
                 self._changed = True
@@ -150,21 +150,28 @@ class Catalog:
             collection.save_config.merge_default_save_config(self._settings.save_config)
         if collection.reducible and collection.reduction_config is None:
             collection.reduction_config = copy.deepcopy(self._settings.reduction_config)
-        self._uses[name] = self._use_of(collection)
+        self._uses[name] = self._use_of(collection, name)
+        if self._is_described(name):
+            # For the tensors that are at home here but that the user's description leaves out.
+            self._uses[_REST + name] = self._use_of(Collection(name), _REST + name)
         self._manager.add(collection)
         self._changed = True
 
-    def _use_of(self, collection: Collection) -> Use:
-        name, chosen = collection.name, collection.name in self._chosen
+    def _is_described(self, name: str) -> bool:
+        return any(each.name == name for each in self._patterns)
+
+    def _use_of(self, collection: Collection, key: str) -> Use:
+        name, chosen = collection.name, key in self._chosen
         config: ReductionConfig | None = collection.reduction_config if collection.reducible else None
         instrument = instruments.of_collection(collection)
         measured = collection.reducible and not self._dropped(instrument)
         filed = chosen or name == Keys.LOSSES or (not self._chosen and (measured or not collection.reducible))
         whole = not collection.reducible or (chosen and (config is None or config.save_raw_tensor))
         return Use(
+            key=key,
             name=name,
             instrument=instrument,
-            schedules={mode.name.lower(): self._schedule_of(name, mode, filed) for mode in ModeKeys},
+            schedules={mode.name.lower(): self._schedule_of(key, mode, filed) for mode in ModeKeys},
             measured=measured,
             histogram=measured and collection.histogrammed,
             filed=filed,
@@ -186,12 +193,15 @@ class Catalog:
         built_in = [key for key in PYTORCH_REGEXES if self._manager.collections[key].matches(name)]
         return built_in or [Keys.DEFAULT]
 
-    def _remember(self, key: tuple[str, str | None], homes: list[str]) -> tuple[Use, ...]:
+    def _remember(
+        self, key: tuple[str, str | None], homes: list[str], named: str | None = None
+    ) -> tuple[Use, ...]:
         if len(self._routes) >= MAX_TENSORS:
             warn_once("tensors", f"there are over {MAX_TENSORS:,} tensor names; later ones are not recorded")
             return ()
-        members = chain(homes, (each.name for each in self._patterns if each.matches(key[0])))
-        uses = (self._uses[name] for name in dict.fromkeys(members))
+        members = [*filter(None, [named]), *(each.name for each in self._patterns if each.matches(key[0]))]
+        rest = (_REST * self._is_described(home) + home for home in homes if home not in members)
+        uses = (self._uses[each] for each in dict.fromkeys([*rest, *members]))
         route = self._routes[key] = tuple(use for use in uses if use.measured or use.filed)
         return route
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -12,13 +11,12 @@ import numpy as np
 from otel_ml.collections import CollectionKeys, as_mode
 from otel_ml.recording.catalog import Catalog, Use
 from otel_ml.recording.measuring import Due, reductions
+from otel_ml.recording.options import Options
+from otel_ml.store import share
 from otel_ml.store.table import StepBlock
-from otel_ml.store.writer import RunWriter
-from otel_ml.telemetry.identity import Identity
 from otel_ml.telemetry.outbox import Outbox
 from otel_ml.telemetry.step import LOSS, Step
 
-DEFAULT_PARENT = "otel-ml-runs"
 QUEUE_BYTES = 256 * 2**20
 _RECORD_BYTES = 1000  # Roughly what a tensor's summary, or a step's row, holds of the queue.
 
@@ -26,23 +24,15 @@ _RECORD_BYTES = 1000  # Roughly what a tensor's summary, or a step's row, holds 
 class Folder:
     """Writes on its own thread. Nothing is dropped to keep up: with the queue full, the caller waits."""
 
-    def __init__(self, path: str, identity: Identity, catalog: Catalog, upload_timeout: float) -> None:
-        self.writer = RunWriter.shared(
-            path,
-            run_id=identity.run_id,
-            launch=identity.launch,
-            worker=identity.worker,
-            num_workers=identity.world_size,
-            upload_timeout=upload_timeout,
+    def __init__(self, options: Options, catalog: Catalog) -> None:
+        settings = options.settings
+        self.writer = share.lead(
+            options.origin, settings.out_dir, options.working_directory, settings.upload_timeout
         )
         self.writer.start()
-        self.outbox = Outbox(f"the run folder {path}", QUEUE_BYTES, lossless=True)
+        self.outbox = Outbox(f"the run folder {self.writer.root}", QUEUE_BYTES, lossless=True)
         self.written = False
         self._catalog = catalog
-
-    @staticmethod
-    def default_path(working_directory: str, identity: Identity) -> str:
-        return os.path.join(working_directory, DEFAULT_PARENT, identity.run_id)
 
     def append(self, block: StepBlock) -> None:
         rows = len(block.steps)
@@ -60,7 +50,7 @@ class Folder:
         reduced: dict[str, dict[str, float]] = {}
         for reading, use in due:
             name = reading.name
-            self._catalog.list_member(use.name, name)
+            self._catalog.list_member(use, name)
             if reading.summary is not None and use.measured:
                 summaries[name] = reading.summary
             if use.raw and reading.raw is not None:
@@ -72,7 +62,7 @@ class Folder:
         for name, value, uses in self._scalar_tensors(step):
             for use in uses:
                 if use.filed and use.schedules[step.mode] in step.due:
-                    self._catalog.list_member(use.name, name)
+                    self._catalog.list_member(use, name)
                     tensors.setdefault(name, value)
         if tensors or reduced or shapes or summaries:
             self.write_collections()  # First, so that a live reader never finds a tensor with no collection.
@@ -89,7 +79,7 @@ class Folder:
             self.outbox.put(write, size=size, charge=charge)
 
     def close(self) -> None:
-        self.outbox.put(self.writer.close, items=0)
+        self.outbox.put(self.writer.end, items=0)
         self.outbox.close()
 
     def _append(self, block: StepBlock) -> None:

@@ -1,12 +1,4 @@
-"""Find the steps of a loop that nobody marked, from what an adapter sees.
-
-A pass moves through up to four places, and is a step when it leaves:
-
-    work     the pass under way
-    held     passes that ended with no backward: inference, unless a backward pass claims them
-    pending  passes with a backward, waiting for their update
-    done     an updated step, which another optimizer may yet join
-"""
+"""Find the steps of a loop that nobody marked, from what an adapter sees."""
 
 from __future__ import annotations
 
@@ -14,47 +6,44 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from otel_ml.recording import verdicts
-from otel_ml.recording.passes import Habits, Model, Pass, Source, Updater, joined
+from otel_ml.recording.passes import Model, Pass, Source, Updater, joined
+from otel_ml.recording.places import Places
 from otel_ml.telemetry.stamps import CHECKPOINT, DATA, OPTIMIZER, PAUSE
-from otel_ml.telemetry.step import BATCH_SIZE, EVAL, PREDICT, TRAIN, Reading, Step
+from otel_ml.telemetry.step import BATCH_SIZE, EVAL, TRAIN, Reading
 
 if TYPE_CHECKING:
-    from otel_ml.recording.catalog import Look
-    from otel_ml.recording.recorder import Recorder
+    pass
 
 MAX_UNDECIDED = 1024  # Passes that may wait for a verdict,
 MAX_UNDECIDED_NS = 60 * 10**9  # and for how long.
 _MOVES_BY_HAND = 3  # Sharpness-aware training moves the weights once within a step; nobody moves them thrice.
-_MAX_SITES = 1000
+_MAX_SITES, _MAX_ZIPPED = 1000, 8
 
 
-class Loop:
+class Loop(Places):
     """One thread's loop; or, with a `host`, what happens inside one step that is marked by hand."""
-
-    def __init__(self, recorder: Recorder, habits: Habits, host: Step | None = None) -> None:
-        self.recorder, self.habits, self._host = recorder, habits, host
-        self._train_lane = recorder.lane(TRAIN)
-        self.work: Pass | None = None
-        self.pending: list[Pass] = []
-        self.done: Pass | None = None
-        self.latest: Pass | None = None
-        self.updating = False
-        self.boundaries = 0  # How many steps have ended.
-        self.open_phases: list[tuple[int, int, int]] = []  # Marked by hand: code, start, `boundaries`.
-        self._held: list[Pass] = []
-        self._between: Pass | None = None  # Phases that came after a pass, and may be the next one's.
-        self._moves = 0
-        self.update_starts = 0
 
     # What the adapter reports. Forward, backward and update are announced first, and stamped after.
 
-    def fetched(self, start: int, end: int, source: Source | None, code: int = DATA) -> Pass:
+    def opened(self, start: int, end: int) -> None:
+        """A run through a loader began."""
+        work = self.work
+        if work is not None and work.fetches and not (work.worked or work.has_values or self.habits.trained):
+            self.work = self.latest = None  # Before any training, a batch was fetched only to be looked at.
+        self.fetched(start, end, None)
+
+    def fetched(
+        self, start: int, end: int, source: Source | None, code: int = DATA, size: int | None = None
+    ) -> Pass:
         """A batch arrived; or with no source, time went into getting ready for one."""
-        if self.work is not None and self.work.models and not self.updating:
-            self._begin(start, source)
-        work = self.work or self._begin(start, source)
+        work = self.work
+        if work is None or (work.worked and not self.updating):
+            work = self._begin(start, source)
         self.stamp(work, code, start, end)
         if source is not None:
+            # Batches from several loaders go in together. Of those from one, only the last is at hand.
+            zipped = work.fed and work.source is not source and len(work.sizes) < _MAX_ZIPPED
+            work.sizes = (work.sizes if zipped else []) + ([] if size is None else [(True, size)])
             work.fetches = work.fetches + 1 if work.source is source else 1
             work.source = source
         return work
@@ -64,7 +53,7 @@ class Loop:
         latest = self.latest
         if latest is None:
             return
-        if latest is self.work and not (latest.models or latest.since or latest.has_values or self._host):
+        if latest is self.work and not (latest.worked or latest.since or latest.has_values or self._host):
             self.work = self.latest = None  # The data was only looked through, before any training.
         else:
             self.stamp(latest, DATA, start, end)
@@ -80,7 +69,7 @@ class Loop:
             if ahead is not None:
                 work.source, work.fetches, work.parts = ahead.source, ahead.fetches - 1, ahead.parts
         if not work.models:
-            work.site = site
+            work.site, work.unseen = site, False
         if model not in work.models:
             work.models += (model,)
         if graph and model not in work.taught and model.trainable():
@@ -96,10 +85,8 @@ class Loop:
         if self._held:
             work = self._claim_held(work)
         if not work.models and before is not None and not work.fetches:
-            work.models, work.taught = (
-                before.models,
-                before.taught,
-            )  # A second backward pass through one graph.
+            work.models, work.taught = before.models, before.taught  # The same graph again.
+        self.habits.blind = not work.models
         self._close_gap(work)
         work.trains = True
         if work.source is not None:
@@ -158,6 +145,34 @@ class Loop:
         habits.last_updater, habits.by_hand, self.latest = updater, False, done
         return done
 
+    def gradients_cleared(self) -> bool:
+        """Undo the pending passes, unless they were followed by an update by hand. Their time stays."""
+        self._note_movement()
+        if self._moves or not self.habits.driven(self.pending[-1]) or self.habits.by_hand:
+            return False
+        undone, work = joined(self.pending, same_batch=False), self.work
+        self.pending = []
+        lead = Pass(undone.start)
+        lead.end, lead.stamps = undone.end, undone.stamps
+        for name, value in undone.saved.items():
+            lead.save(name, value)
+        lead.keep(each for each in undone.readings.values() if each.settled or each.by_hand)
+        lead.late = [late for late in undone.late if not late.is_scalar]
+        if work is None or not work.fetches:
+            lead.source, lead.fetches, lead.sizes = undone.source, min(undone.fetches, 1), undone.sizes[-1:]
+        if work is None:
+            self.work = self.latest = lead
+        elif work.learns or not work.worked:
+            work.absorb(lead)
+            work.start, work.since = lead.start, None
+            if lead.fetches:
+                work.source, work.fetches, work.sizes = lead.source, lead.fetches, lead.sizes
+        return True
+
+    def held_with_losses(self) -> list[Pass]:
+        """Those that the next backward pass would claim, and of which an adapter can tell if it should."""
+        return [each for each in self._held if each.tag is not None] if self._held else []
+
     def optimizer_made(self) -> None:
         """A new training starts: what came before is no part of its first step."""
         if self.updating or self._host is not None or self.latest is None:
@@ -189,55 +204,6 @@ class Loop:
             latest.stamp(PAUSE, latest.end, start)  # The loop is over; what came since is not its time.
         self.stamp(latest, code, start, end)
 
-    # Which tensors may be wanted, given that a pass's mode and number are not yet sure.
-
-    def look(self, work: Pass, *, first_of_step: bool = False, after_done: bool = False) -> Look:
-        """With `first_of_step`, only steps that would begin with this pass; with `after_done`, not `done`."""
-        host, training = self._host, work.learns or work.trains or self.updating
-        if host is None and training:
-            lane = self._train_lane
-            if lane.upcoming + len(self.pending) + 1 < lane.quiet_until:
-                return ()  # The usual answer, and on the hot path.
-            lane.look_ahead()
-        look = []
-        if host is not None:
-            if host.due and not (first_of_step or after_done):
-                look.append((host.mode, host.due))
-            if host.mode != TRAIN or not work.resting:
-                return look
-        modes: tuple[str, ...] = (TRAIN,)
-        if not training:
-            verdict = self.habits.verdicts.get(work.site)
-            modes = (verdict,) if verdict else (TRAIN, EVAL, PREDICT)
-        for mode in modes:
-            lane = self.recorder.lane(mode)
-            if not lane.by_hand:
-                offsets = self._train_offsets(work, first_of_step) if mode == TRAIN else {0, len(self._held)}
-                for ahead in offsets - {0} if after_done else offsets:
-                    if due := lane.due(lane.upcoming + ahead):
-                        look.append((mode, due))
-        return look
-
-    def likely_mode(self, work: Pass) -> str:
-        if work.models and not (work.learns or work.trains):
-            return self.habits.verdicts.get(work.site, EVAL)
-        return TRAIN
-
-    def ran_before(self, model: Model) -> bool:
-        """Whether `model` has run in a pass that the current one may share a step with."""
-        earlier = (self.done, *self.pending[-2:], *[each for each in self._held[-1:] if each.learns])
-        return any(each is not None and model in each.models for each in earlier)
-
-    def _train_offsets(self, work: Pass, first_of_step: bool) -> set[int]:
-        after_done = int(self.done is not None)
-        earlier = len(self.pending) - (bool(self.pending) and self.pending[-1] is work)
-        offsets = set() if first_of_step else {0, after_done}
-        if first_of_step and self._held and self._held[-1].learns:
-            return offsets
-        if not earlier or not (self.updating or self.habits.driven(work)) or self._moves:
-            offsets.add(after_done + earlier)
-        return offsets
-
     # Ends
 
     def flush(self) -> None:
@@ -252,13 +218,13 @@ class Loop:
             self._discard(between)
         if work is not None and work.error and (work.learns or (not work.models and self.habits.training)):
             self.backward(work.end)
-        elif work is not None and work.models:
+        elif work is not None and work.worked:
             self._held.append(work)
         elif work is not None:
             self._discard(work)
         self.work = self.latest = None
         self.updating = False
-        if self.pending and self.habits.driven(self.pending[-1]) and not self._moves:
+        if self.pending and self.habits.was_driven(self.pending[-1]) and not self._moves:
             self._emit_done()
             unfinished = joined(self.pending, same_batch=False)
             self.pending = [unfinished] if unfinished.error else []
@@ -291,7 +257,7 @@ class Loop:
         if previous is not None:
             if source is not None and source is previous.source:
                 previous.end = max(previous.end, work.start)  # The rest of the loop's body.
-            if previous is self.work:
+            if previous is self.work and not previous.exhausted:
                 previous.until = work.start
             else:
                 work.since = previous.end
@@ -329,18 +295,25 @@ class Loop:
         served = [work]
         while self._held and verdicts.serves(self._held[-1], work):
             served.append(self._held.pop())
+            if served[-1].unused or served[-1].error:
+                served[-1].sizes, served[-1].fetches, served[-1].criteria = [], 0, ()
             self._remember(served[-1].site, TRAIN)
         self._resolve_held(amid_training=True)
         return joined(served[::-1], same_batch=True)
 
+    def _note_movement(self) -> None:
+        last = self.pending[-1]
+        if last.moved is not None and last.moved():
+            last.moved = None
+            self._moves += 1
+
     def _check_pending(self) -> None:
         """More work follows a backward pass: either gradients accumulate, or the update was done by hand."""
         habits, last = self.habits, self.pending[-1]
-        moved = last.moved is not None and last.moved()
+        self._note_movement()
         last.moved = None
-        self._moves += moved
         overflow = len(self.pending) > MAX_UNDECIDED
-        if not habits.may_update or self._moves >= _MOVES_BY_HAND or (moved and habits.by_hand):
+        if not habits.may_update or self._moves >= _MOVES_BY_HAND or (self._moves and habits.by_hand):
             habits.by_hand = True
             self._emit_pending()
         elif overflow and not habits.driven(last):

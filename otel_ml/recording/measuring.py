@@ -18,8 +18,8 @@ Due = Sequence[tuple[Reading, Use]]
 def due_readings(step: Step, catalog: Catalog) -> Iterator[tuple[Reading, Use]]:
     """A tensor is read before its step's number is sure. Now it is, and each schedule has the last word."""
     for reading in step.readings.values():
-        for use in map(catalog.use, reading.collections):
-            if use.name in reading.off_schedule or use.schedules[step.mode] in step.due:
+        for use in map(catalog.use, reading.uses):
+            if use.key in reading.off_schedule or use.schedules[step.mode] in step.due:
                 yield reading, use
 
 

@@ -17,14 +17,20 @@ if TYPE_CHECKING:
 class Source:
     """One run through a data loader."""
 
-    def __init__(self, iterator: object) -> None:
+    def __init__(self, iterator: object, batch_size: int | None) -> None:
         self._iterator = weakref.ref(iterator)
+        self.batch_size = batch_size
         self.exhausted = False
         self.trains = False  # One of its batches has had a backward pass.
 
     @property
     def live(self) -> bool:
         return not self.exhausted and self._iterator() is not None
+
+    @property
+    def abandoned(self) -> bool:
+        """A loop over it was left, so its last batch may not be what the next model call works on."""
+        return self.trains and self._iterator() is None
 
 
 class Updater:
@@ -65,6 +71,10 @@ class Pass(Step):
     learns = False  # and the model was in training mode.
     resting = False  # A model that is being trained was called in evaluation mode.
     scored = False  # A loss module was called.
+    unseen = False  # It is inference by a model whose calls cannot be seen.
+    attacked = False  # Its input's gradient was taken, as in adversarial training.
+    tag: object = None  # By which an adapter knows its loss again,
+    unused = False  # to find that the next backward pass does not reach it.
     trains = False  # It has a backward pass.
     moved: Callable[[], bool] | None = None  # Whether the weights have changed since that backward pass.
     gradients_read = False
@@ -88,6 +98,24 @@ class Pass(Step):
         return self.source is not None and self.source.live
 
     @property
+    def worked(self) -> bool:
+        return bool(self.models) or self.scored or self.unseen
+
+    @property
+    def size_is_sure(self) -> bool:
+        """A loader's word is taken for a full batch. A program that fetches ahead may not use the last."""
+        return self.source is not None and self.fed and self.sizes[-1:] == [(True, self.source.batch_size)]
+
+    def given(self, size: int | None) -> None:
+        """The batch size that its model's input suggests."""
+        if size is None or len(self.sizes) > 1:
+            return
+        if not self.sizes:
+            self.sizes = [(False, size)]
+        elif self.source is not None and (size == self.source.batch_size or self.source.abandoned):
+            self.sizes = [(True, size)]
+
+    @property
     def exhausted(self) -> bool:
         return self.source is not None and self.source.exhausted
 
@@ -108,6 +136,8 @@ class Pass(Step):
         self.end = max(self.end, later.end)
         self.models += tuple([model for model in later.models if model not in self.models])
         self.taught += tuple([model for model in later.taught if model not in self.taught])
+        if same_batch and not (self.fetches or self.trains) and later.sizes:
+            self.sizes = []  # The pass that trains knows best.
         self.sizes += [each for each in later.sizes if each[0] or not (same_batch and self.sizes)]
         self.fetches += later.fetches
         self.source = later.source or self.source
@@ -131,6 +161,7 @@ class Habits:
         self.unseen_updaters = False  # Some optimizer was made before we looked.
         self.last_updater: Updater | None = None
         self.by_hand = False  # The weights are being changed with no optimizer.
+        self.blind = False  # The latest backward pass came from no model that was seen to run.
         self.training: tuple[Model, ...] = ()  # The models of the latest backward passes.
         self.micro_batches = 1
         self.verdicts: dict[Hashable, str] = {}  # What the last pass from each site turned out to be.
@@ -151,6 +182,14 @@ class Habits:
     @property
     def may_take_turns(self) -> bool:
         return len(self.updaters) > 1 or self.unseen_updaters
+
+    @property
+    def trained(self) -> bool:
+        return bool(self.training) or self.blind
+
+    def was_driven(self, work: Pass) -> bool:
+        """As `driven`, but also once the optimizer is gone, as it is when `main` has returned."""
+        return any(model.updater for model in work.models) if work.models else self.last_updater is not None
 
     def driven(self, work: Pass) -> bool:
         """Whether an optimizer is known to be what trains this pass's models."""

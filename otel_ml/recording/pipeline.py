@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from otel_ml._faults import warn_once
 from otel_ml.recording import measuring
 from otel_ml.recording.budget import Budget
 from otel_ml.recording.catalog import Catalog
@@ -17,7 +18,7 @@ from otel_ml.recording.folder import Folder
 from otel_ml.recording.lane import Lane
 from otel_ml.recording.options import Options
 from otel_ml.recording.picking import Picker
-from otel_ml.recording.report import Tally
+from otel_ml.recording.report import Outcome, Tally
 from otel_ml.recording.settling import settle
 from otel_ml.store.table import StepBlock
 from otel_ml.telemetry import instruments
@@ -32,7 +33,7 @@ class Pipeline:
     """Not thread-safe: the recorder lets one thread in at a time."""
 
     def __init__(self, options: Options) -> None:
-        self._settings, self._identity = settings, identity = options.settings, options.identity
+        self._settings, self._identity = settings, identity = options.settings, options.origin.settle()
         self._epoch = time.time_ns() - now()
         views = Views(options.views)
         self.budget = Budget()
@@ -40,14 +41,16 @@ class Pipeline:
         self.destinations = Destinations(
             identity, self._epoch, views, options.tracer_provider, options.meter_provider
         )
+        if options.views and self.destinations.shares_metrics:
+            warn_once("views", "views= cannot apply to your MeterProvider: give the Views to that provider")
+        self.ended_on: str | None = None  # The type of the exception that ends the program.
         self.folder: Folder | None = None
         if settings.out_dir or self.destinations.wants_folder:
-            path = settings.out_dir or Folder.default_path(options.working_directory, identity)
-            self.folder = Folder(path, identity, self.catalog, settings.upload_timeout)
+            self.folder = Folder(options, self.catalog)
             self.destinations.add_folder(self.folder.writer, self.folder.outbox)
         self._pickers: dict[str, Picker] = {}
         self._tally = Tally()
-        self._global_number = 0
+        self._global_number = self.folder.writer.first_free_step if self.folder else 0
         self._reserved: int | None = None
         self._hyperparameters: Mapping[str, Any] = {}
         self._dropped: dict[str, int] = {}
@@ -65,7 +68,9 @@ class Pipeline:
             traced = picker.traced(block)
             self._trace([steps[row] for row in np.flatnonzero(traced).tolist()])
             picked = picker.measured(block, traced) | _first_non_finite(block)
-            detailed += [s for s in (*steps, *afterthoughts) if s.due or s.readings or s.number in picked]
+            detailed += [
+                s for s in (*steps, *_merged(afterthoughts)) if s.number in picked or s.due or s.readings
+            ]
         for step in sorted(detailed, key=lambda step: step.end):
             self._detail(step)
         self._pace_summaries(lanes)
@@ -87,8 +92,11 @@ class Pipeline:
         if self.folder is not None:
             self.folder.close()
         if self._recorded and self._identity.first and not self._settings.quiet:
-            location = self.folder.writer.location if self.folder and self.folder.written else None
-            lines = self._tally.lines(location, self.destinations.described, sum(self._drops().values()))
+            outcome = Outcome(self.ended_on, *self.destinations.deliveries(), sum(self._drops().values()))
+            if self.folder is not None and self.folder.written:
+                writer = self.folder.writer
+                outcome = outcome._replace(folder=writer.location, left_in=writer.left_in)
+            lines = self._tally.lines(outcome)
             with suppress(OSError, ValueError, AttributeError):  # The program may have closed stderr.
                 sys.stderr.write("\n".join(lines) + "\n")
 
@@ -172,6 +180,16 @@ class Pipeline:
                 for meter in self.destinations.meters:
                     meter.record(instruments.DROPPED, (signal,), np.array([new]))
         self.destinations.publish(None)
+
+
+def _merged(afterthoughts: Sequence[Step]) -> list[Step]:
+    """One for each step, however many values were saved after it."""
+    by_step: dict[int, Step] = {}
+    for each in afterthoughts:
+        if (first := by_step.setdefault(each.number, each)) is not each:
+            first.take_values(each)
+            first.scalars = first.saved
+    return list(by_step.values())
 
 
 def _first_non_finite(block: StepBlock) -> set[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 from otel_ml import tensors
 from otel_ml._faults import warn_once
@@ -15,6 +15,7 @@ from otel_ml.telemetry.step import Reading, Step
 
 @dataclass
 class _Summaries:
+    is_scalar: ClassVar[bool] = False
     readings: list[Reading]
     pending: tensors.Pending
 
@@ -30,7 +31,7 @@ class _Wish:
     """What some collections want of a tensor, together."""
 
     def __init__(self, uses: Sequence[Use]) -> None:
-        self.collections = tuple(use.name for use in uses)
+        self.uses = tuple(use.key for use in uses)
         self.summary = any(use.measured for use in uses)
         self.raw = any(use.raw for use in uses)
         self.reductions = {each for use in uses if not use.from_summary for each in use.reductions}
@@ -62,9 +63,9 @@ def read(step: Step, found: Iterable[tuple[str, Any, tuple[Use, ...]]], *, settl
 
 def _read_one(name: str, array: Any, wish: _Wish) -> Reading | None:
     if seen := tensors.glance(array, summary=wish.summary, values=wish.raw):
-        reading = Reading(name, wish.collections, seen.shape, seen.summary, seen.values)
+        reading = Reading(name, wish.uses, seen.shape, seen.summary, seen.values)
     elif tensors.has_data(array):
-        reading = Reading(name, wish.collections, tensors.shape_of(array), shard=tensors.is_shard(array))
+        reading = Reading(name, wish.uses, tensors.shape_of(array), shard=tensors.is_shard(array))
         try:
             reading.raw = tensors.to_numpy(array) if wish.raw else None
         except ValueError as error:

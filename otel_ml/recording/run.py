@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from otel_ml._faults import warn_once
+from otel_ml.collections import Collection
 from otel_ml.recording import active
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.loops import Loops
@@ -31,6 +32,8 @@ class MarkedStep(Step):
     outer: MarkedStep | None = None  # What was current before it.
     loop: Loop | None = None  # What adapters see inside it.
     iterating = False  # It was begun by `steps`, which cannot always tell when its loop was left.
+    fetching = False  # It has no batch yet, and so no number.
+    phase_error: type[BaseException] | None = None  # What the last phase to fail failed with.
 
 
 class Run:
@@ -40,7 +43,7 @@ class Run:
         # Adapters add to this: functions that read their framework's scalars without waiting for a device.
         self.scalar_readers: list[Callable[[Step, Any, Store], bool]] = []
         self._scalar_names: set[str] = set()
-        self._last_read: dict[tuple[str, str], int] = {}  # The step, by mode and tensor.
+        self._history: dict[tuple[str, str], tuple[int | None, int]] = {}  # When last read, and last offered.
         self._last_source: Source | None = None
 
     def loop(self) -> Loop:
@@ -80,7 +83,7 @@ class Run:
         if recorder.calling_span is not None:
             step.caller = recorder.calling_span()
         if iterating:
-            step.mode, step.iterating = mode, True  # It is numbered once there is a batch for it.
+            step.mode, step.iterating, step.fetching = mode, True, True
         else:
             self.number(step, mode)
         active.step.set(step)
@@ -172,30 +175,48 @@ class Run:
         except Exception as error:  # The value is the user's, and so are the ways in which it can fail.
             warn_once(("scalar", name), f"the scalar {name!r} is not recorded: {error}")
 
-    def save_tensor(self, name: str, array: Any, collection: str | None) -> None:
+    def save_tensor(self, name: str, array: Any, collection: Collection | str | None) -> None:
+        collection = collection.name if isinstance(collection, Collection) else collection
         if not _is_name(name, "tensor") or not (collection is None or _is_name(collection, "collection")):
             return
-        route = self.recorder.catalog.route_by_hand(name, collection)
-        step = self._open_step()
-        self._save_tensor(step, name, array, route)
+        route, step = self.recorder.catalog.route_by_hand(name, collection), self._open_step()
+        if route:
+            self._save_tensor(step, name, array, route)
         if isinstance(step, Afterthought):
             self.recorder.file_afterthought(step)
 
     def _save_tensor(self, step: Step, name: str, array: Any, route: tuple[Use, ...]) -> None:
-        """On steps that are due. With no interval set, one that missed the last such step is taken too."""
-        look: Look = [(step.mode, step.due)]
-        mode, number = step.mode, step.number
+        """On steps that are due. With no interval set, also when the program keeps a slower pace."""
+        mode, number, look = self._outlook(step)
+        lane = self.recorder.lane(mode)
+        last_read, last_call = self._history.get((mode, name), (None, number))
+        rare = number - last_call > 1 and self.recorder.pipeline.budget.summaries.free > 0
+        extra = [
+            use for use in route if lane.was_missed(use.schedules[mode], None if rare else last_read, number)
+        ]
+        if uses := tuple(use for use in route if use in extra or use.due(look)):
+            earlier = step.readings.get(name)
+            also = tuple(map(self.recorder.catalog.use, earlier.uses if earlier else ()))
+            for reading in self.recorder.read(
+                step, [(name, array, tuple(dict.fromkeys(also + uses)))], settled=False
+            ):
+                reading.by_hand, last_read = True, number
+                reading.off_schedule = (
+                    *(use.key for use in extra),
+                    *(earlier.off_schedule if earlier else ()),
+                )
+        self._history[mode, name] = last_read, number
+
+    def _outlook(self, step: Step) -> tuple[str, int, Look]:
+        """The mode and number that `step` has or is likely to get, and the schedules that may pick it."""
         if isinstance(step, Pass):
             loop = self.loop()
-            look = loop.look(step)
             mode = loop.likely_mode(step)
-            number = self.recorder.lane(mode).upcoming
-        lane, last = self.recorder.lane(mode), self._last_read.get((mode, name))
-        missed = [use for use in route if lane.was_missed(use.schedules[mode], last, number)]
-        if uses := tuple(use for use in route if use in missed or use.due(look)):
-            for reading in self.recorder.read(step, [(name, array, uses)], settled=False):
-                self._last_read[mode, name] = number
-                reading.by_hand, reading.off_schedule = True, tuple(use.name for use in missed)
+            return mode, self.recorder.lane(mode).upcoming, loop.look(step)
+        if isinstance(step, MarkedStep) and step.fetching:
+            lane = self.recorder.lane(step.mode)
+            return step.mode, lane.upcoming, [(step.mode, lane.due(lane.upcoming))]
+        return step.mode, step.number, [(step.mode, step.due)]
 
     def _open_step(self) -> Step:
         """Where a value that is saved now belongs."""

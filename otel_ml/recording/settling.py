@@ -42,12 +42,12 @@ def settle(step: Step, catalog: Catalog) -> None:
     if step.criteria and step.mode != TRAIN:
         derived[LOSS] = sum(value for _, value in step.criteria)
     step.readings = {name: each for name, each in step.readings.items() if not each.unclaimed}
-    gradients = [each for each in step.readings.values() if CollectionKeys.GRADIENTS in each.collections]
+    gradients = [each for each in step.readings.values() if CollectionKeys.GRADIENTS in each.uses]
     whole = gradients and not any(each.shard for each in gradients)
-    if step.norms:
-        derived[GRAD_NORM] = math.hypot(*step.norms.values())
-    elif whole and catalog.sees_every_gradient([(step.mode, step.due)]):
+    if whole and catalog.sees_every_gradient([(step.mode, step.due)]):
         derived[GRAD_NORM] = math.hypot(*map(_norm, gradients))
+    elif step.norms:
+        derived[GRAD_NORM] = math.hypot(*step.norms.values())
     if step.scaled and (step.skipped or not math.isfinite(derived.get(GRAD_NORM, 0))):
         # An overflow under a loss scaler is routine. Its gradients were thrown away, and tell nothing.
         step.skipped = True

@@ -12,7 +12,7 @@ def ends_pass(work: Pass, model: Model, *, graph: bool, learns: bool) -> bool:
     if work.fed:
         # A teacher, a second view and each token of a generation all work on the batch at hand.
         fetched_ahead = work.fetches > 1 and model in work.models and not work.graph
-        return fetched_ahead or (to_training and work.scored and work.resting)
+        return fetched_ahead or (to_training and work.scored and work.resting and not work.attacked)
     if work.exhausted and not work.learns:
         return True
     if work.learns and not learns:
@@ -22,22 +22,30 @@ def ends_pass(work: Pass, model: Model, *, graph: bool, learns: bool) -> bool:
 
 def is_certain(work: Pass, habits: Habits) -> bool:
     """Whether nothing that follows could make this pass part of a train step, or change its mode."""
-    return not work.graph and (work.scored or work.fetches > 0 or not (habits.may_update or habits.training))
+    if work.graph:
+        return False
+    if work.scored or work.unseen or not (habits.may_update or habits.training):
+        return True
+    return work.fetches > 0 and (work.labelled or not work.resting)
 
 
 def serves(earlier: Pass, work: Pass) -> bool:
     """Whether a pass with no backward of its own fed the backward pass of `work`."""
     if earlier.source not in (None, work.source) and earlier.exhausted and work.models:
         return False  # A whole loader went by with no backward pass.
-    if earlier.learns or (earlier.graph and not work.learns):
+    if earlier.unused:
+        return earlier.source is not None and earlier.source is work.source  # Then it was a skipped batch.
+    if earlier.learns or earlier.attacked or (earlier.graph and not work.learns):
         return True
     return not (earlier.scored or earlier.resting or earlier.fetches or earlier.shares_a_model(work.models))
 
 
 def inference_mode(work: Pass, habits: Habits, *, amid_training: bool) -> str:
     """Evaluation has a loss, or labels beside a model in training, or is followed by more training."""
-    in_training = habits.may_update or bool(habits.training)
-    if work.scored or (work.labelled and in_training) or (amid_training and not work.fetches):
+    labelled = work.labelled or (work.unseen and work.parts > 1)
+    if work.scored or (labelled and (habits.may_update or habits.trained)):
+        return EVAL
+    if amid_training and (work.resting or not work.fetches):
         return EVAL
     return EVAL if habits.verdicts.get(work.site) == EVAL else PREDICT
 

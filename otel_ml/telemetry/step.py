@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from otel_ml.telemetry.stamps import MAX_STAMPS, fold
 
@@ -29,6 +29,8 @@ _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 class Late(Protocol):
     """A result that an accelerator has yet to deliver. Its step waits for it; the program does not."""
 
+    is_scalar: ClassVar[bool]
+
     def ready(self) -> bool: ...
 
     def finish(self, step: Step) -> None:
@@ -40,7 +42,7 @@ class Reading:
     """What was taken from one tensor."""
 
     name: str
-    collections: tuple[str, ...]
+    uses: tuple[str, ...]  # The keys of what its collections do with it.
     shape: tuple[int, ...]
     summary: Summary | None = None
     raw: npt.NDArray[Any] | None = None
@@ -49,7 +51,7 @@ class Reading:
     by_hand: bool = False  # From `save_tensor`.
     settled: bool = False  # A later reading in the same step does not replace it.
     unclaimed: bool = False  # A gradient that waits for its optimizer, and is dropped if that never acts.
-    off_schedule: tuple[str, ...] = ()  # The collections that keep it even if its step is not due.
+    off_schedule: tuple[str, ...] = ()  # Those that keep it even if its step is not due.
 
 
 class Step:

@@ -1,6 +1,7 @@
 """Steps, phases and values that are marked by hand."""
 
 import asyncio
+import contextlib
 import inspect
 import threading
 import time
@@ -319,3 +320,75 @@ def test_names_stay_text(record):
     assert name in recorded.phases() and recorded.values(name) == [1]
     assert recorded.run.tensor_names(collection=name) == [name]
     assert [path.name for path in recorded.folder.parent.iterdir()] == [recorded.folder.name]
+
+
+def test_an_error_that_leaves_a_phase_and_the_loop_fails_the_step(record):
+    with record() as recorded, pytest.raises(KeyError):
+        for number in otel_ml.steps(range(5)):
+            with contextlib.suppress(OSError), otel_ml.phase("forward"):
+                raise OSError if number < 2 else KeyError
+    assert [span.get("error.type") for span in recorded.spans if "ml.step" in span] == [
+        None,
+        None,
+        "KeyError",
+    ]
+
+
+def test_an_async_loop_that_is_left_early_ends_its_step_at_once(record):
+    async def batches():
+        while True:
+            yield 1
+
+    async def main():
+        async for _ in otel_ml.steps(batches()):
+            break
+        with otel_ml.step():
+            pass
+
+    with record() as recorded:
+        asyncio.run(main())
+    assert recorded.counts == {"train": 2}
+
+
+def test_a_tensor_may_be_saved_while_its_batch_is_fetched(record):
+    def batches():
+        for number in range(5):
+            otel_ml.save_tensor("batch", np.array([number]), otel_ml.Collection("mine"))
+            otel_ml.save_tensor("batch", np.array([number]), "also")
+            yield number
+
+    with record(collections="mine,also", save_interval=2) as recorded:
+        list(otel_ml.steps(batches()))
+    assert {step: value[0] for step, value in recorded.run.tensor("batch").values().items()} == {
+        0: 0,
+        2: 2,
+        4: 4,
+    }
+    assert (
+        recorded.run.tensor_names(collection="mine")
+        == recorded.run.tensor_names(collection="also")
+        == ["batch"]
+    )
+
+
+def test_a_tensor_saved_once_an_epoch_is_kept_each_time(record):
+    with record(collections="default") as recorded:
+        for _ in range(3):
+            list(otel_ml.steps(range(7)))
+            otel_ml.save_tensor("confusion", np.eye(2))
+    assert recorded.run.tensor("confusion").steps() == [6, 13, 20]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"include_regex": "1$"}, {"collections": [otel_ml.Collection("weights", "1$")]}]
+)
+def test_choosing_narrows_what_is_saved_but_not_what_is_measured(record, settings):
+    with record(**settings) as recorded, otel_ml.step():
+        for name in ("weight1", "weight2", "private"):
+            otel_ml.save_tensor(name, np.ones(2))
+    assert recorded.run.tensor_names() == ["weight1"]
+    assert {point["ml.tensor.name"] for point in recorded.points("ml.reduction")} == {
+        "weight1",
+        "weight2",
+        "private",
+    }

@@ -71,8 +71,11 @@ class PyTorchAdapter(Adapter):
 
     def _patch_backward(self) -> None:
         backward = self._backward
-        self._wrap([torch.autograd], "backward", backward.backward)
-        self._wrap([torch.autograd], "grad", backward.grad)
+        for name, begin in (("backward", backward.backward), ("grad", backward.grad)):
+            self._wrap([torch.autograd], name, begin)
+            private.keep_scriptable(self.patches, getattr(torch.autograd, name), f"aten::{name}")
+        self._wrap([Optimizer], "zero_grad", backward.zero_grad)
+        self._wrap([torch.nn.Module], "zero_grad", backward.zero_grad)
         self._wrap([torch.amp.GradScaler], "scale", backward.scale)
         self._wrap([torch.amp.GradScaler], "unscale_", backward.unscale)
         if (found := private.norm_function()) is not None:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from otel_ml._faults import warn_once
-from otel_ml.adapters.pytorch import private
+from otel_ml.adapters.pytorch import graphs, private
 from otel_ml.adapters.pytorch.context import Context, Root
 from otel_ml.adapters.pytorch.models import Named
 from otel_ml.adapters.pytorch.wrapping import End
@@ -23,7 +22,6 @@ from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, Step
 if TYPE_CHECKING:
     pass
 
-_SCALED = "otel_ml.scaled"  # In the metadata of the autograd node that multiplied a loss by the scale.
 _NODES_SEARCHED = 16
 _COMPILED_STEP = "inside a compiled function, forward time shows as other, with no batch size or activations"
 
@@ -37,7 +35,7 @@ def argument(
 class Backward:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._scaling = False
+        self._scaling = self._dropping = False
 
     def backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         losses, weights = argument(args, kwargs, 0, "tensors"), argument(args, kwargs, 1, "grad_tensors")
@@ -66,6 +64,7 @@ class Backward:
             return None
         modelled = loop.work is not None and bool(loop.work.models)
         if modelled and not any(isinstance(each, torch.nn.Parameter) for each in inputs):
+            loop.work.attacked = True  # type: ignore[union-attr]
             return None
         begun = self._begin(argument(args, kwargs, 0, "outputs"), argument(args, kwargs, 2, "grad_outputs"))
         if begun is None:
@@ -95,10 +94,7 @@ class Backward:
         def end(scaled: Any, error: BaseException | None) -> None:
             if (scale := private.loss_scale(scaler)) is not None:
                 for before, after in zip(_listed(losses), _listed(scaled), strict=False):
-                    node: Any = after.grad_fn
-                    if node is not None:
-                        self._scaling = True
-                        node.metadata[_SCALED] = before.detach(), scale
+                    self._scaling |= graphs.note(after, graphs.SCALED, (before.detach(), scale))
 
         return end
 
@@ -130,6 +126,21 @@ class Backward:
                 self._context.devices.read_scalar(work, norm, lambda step, value: step.set_norm(key, value))
 
         return end
+
+    def zero_grad(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        """Of an optimizer or a module. Gradients that are cleared before any update were no part of one."""
+        loop = self._context.loop()
+        if loop is None or not loop.pending or loop.updating:
+            return None
+        owner = args[0]
+        if isinstance(owner, torch.nn.Module):
+            cleared = set(map(id, owner.parameters()))
+        else:
+            cleared = {id(each) for group in getattr(owner, "param_groups", ()) for each in group["params"]}
+        probes = [probe() for each in loop.pending for probe in _probes(each)]
+        if probes and cleared.issuperset(map(id, probes)):
+            self._dropping |= loop.gradients_cleared()
+        return None
 
     def catch_up(self, loop: Loop) -> None:
         """Read the gradients of the latest backward pass, if they are due and were not read yet."""
@@ -169,19 +180,23 @@ class Backward:
             return None
         if (loop := context.loop()) is None:
             return None
+        if tagged := loop.held_with_losses():
+            found, complete = graphs.nearest(losses, graphs.SCORED, _NODES_SEARCHED * (len(tagged) + 1))
+            reached = {tag for _, tag in found}
+            for each in tagged:
+                each.unused = complete and each.tag not in reached
         work = loop.backward(now())
         for index, loss in enumerate(losses):
             self._add_loss(work, loss, weights[index] if index < len(weights) else None)
-        habits = context.habits
-        if habits.may_update and (len(loop.pending) > habits.micro_batches or not habits.driven(work)):
+        if context.habits.may_update:
             work.moved = self._watch_for_movement(work)
         return loop, work, context.start(work)
 
     def _add_loss(self, work: Pass, loss: torch.Tensor, weight: Any) -> None:
-        if self._scaling and (found := _find_scaling(loss)) is not None:
-            unscaled, work.scale = found
+        if self._scaling and (found := graphs.nearest([loss], graphs.SCALED, _NODES_SEARCHED)[0]):
+            depth, (unscaled, work.scale) = found[0]
             work.scaled = True
-            loss = loss.detach() / found[1] if unscaled is None else unscaled
+            loss = loss.detach() / work.scale if depth else unscaled
         if not loss.dtype.is_floating_point or (
             loss.ndim and loss.numel() != 1 and (weight is None or loss.ndim > 1)
         ):
@@ -191,13 +206,14 @@ class Backward:
         self._context.devices.read_scalar(work, loss, _add_to_loss)
 
     def _watch_for_movement(self, work: Pass) -> Callable[[], bool]:
-        probes = [probe for root in work.models if isinstance(root, Root) for probe in root.probes]
+        probes = _probes(work)
         if not work.models:
             groups = (
                 group for optimizer, _ in self._context.updaters.items() for group in optimizer.param_groups
             )
             probes = [weakref.ref(each) for group in groups for each in group["params"][:1]]
-        closely = not self._context.habits.driven(work)
+        closely = self._dropping or not self._context.habits.driven(work)
+        probes = probes if closely else probes[-1:]
         before = _fingerprint(probes, closely)
         return lambda: _fingerprint(probes, closely) != before
 
@@ -209,27 +225,17 @@ def settled_earlier(loop: Loop, work: Pass) -> set[str]:
     return {name for name, reading in loop.done.readings.items() if reading.settled}
 
 
+def _probes(work: Pass) -> list[weakref.ref[Any]]:
+    return [probe for root in work.taught or work.models if isinstance(root, Root) for probe in root.probes]
+
+
 def _add_to_loss(step: Step, value: float) -> None:
     step.add(LOSS, value)
 
 
 def _listed(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    return (
-        [each for each in value if isinstance(each, torch.Tensor)] if isinstance(value, list | tuple) else []
-    )
-
-
-def _find_scaling(loss: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor] | None:
-    """The loss before it was scaled, if nothing was done to it since, and the scale."""
-    nodes: deque[Any] = deque([loss.grad_fn])
-    for searched in range(_NODES_SEARCHED):
-        if nodes and (node := nodes.popleft()) is not None:
-            if (found := node.metadata.get(_SCALED)) is not None:
-                return found if searched == 0 else (None, found[1])
-            nodes.extend(following for following, _ in node.next_functions)
-    return None
+    values = value if isinstance(value, (list, tuple)) else [value]
+    return [each for each in values if isinstance(each, torch.Tensor)]
 
 
 def _fingerprint(probes: list[weakref.ref[Any]], closely: bool) -> list[object]:

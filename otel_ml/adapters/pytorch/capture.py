@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from otel_ml.adapters.pytorch import private
+from otel_ml.adapters.pytorch.batches import MAX_CHILDREN, children, leaves
 from otel_ml.adapters.pytorch.models import Models, Named
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.recorder import Recorder
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from otel_ml.recording.catalog import Look, Use
 
 _UNSCALED_AT_ONCE = 2**24  # Elements. Unscaling makes copies, and this bounds their memory.
-_MAX_DEPTH, _MAX_LEAVES = 4, 256  # Of the containers that modules take and return.
 
 Found = tuple[str, torch.Tensor, tuple["Use", ...]]
 
@@ -52,9 +51,9 @@ class Capture:
         self, step: Step, look: Look, prefix: str, home: str, values: Iterable[tuple[Any, Any]]
     ) -> None:
         """`values` are by position or keyword. The first call of a module in a step is the one recorded."""
-        leaves = (leaf for key, value in values for leaf in _leaves(f"{prefix}_{key}", value, _MAX_DEPTH))
-        named = ((name, leaf, home) for name, leaf in leaves if name not in step.readings)
-        if wanted := self._wanted(named, look)[:_MAX_LEAVES]:
+        found = (leaf for key, value in values for leaf in leaves(f"{prefix}_{key}", value))
+        named = ((name, leaf, home) for name, leaf in found if name not in step.readings)
+        if wanted := self._wanted(named, look)[:MAX_CHILDREN]:
             self._recorder.read(step, wanted, settled=True)
 
     def optimizer_state(
@@ -93,37 +92,11 @@ class Capture:
 
 def by_key(output: object) -> Iterable[tuple[Any, Any]]:
     """A module's output as numbered or named values."""
-    return _children(output) or [(0, output)]
+    return children(output) or [(0, output)]
 
 
 def _home(name: str) -> str:
     return Keys.BIASES if "bias" in name.rpartition(".")[2].lower() else Keys.WEIGHTS
-
-
-def _children(value: object) -> list[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, list | tuple):
-        return list(enumerate(value[:_MAX_LEAVES]))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    return []
-
-
-def _leaves(name: str, value: object, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif depth:
-        for key, child in _children(value):
-            yield from _leaves(f"{name}_{key}", child, depth - 1)
-
-
-def first_tensor(value: object) -> torch.Tensor | None:
-    if isinstance(value, torch.Tensor):
-        return value
-    if isinstance(value, (list, tuple)) and value and isinstance(value[0], torch.Tensor):
-        return value[0]
-    return next((tensor for _, tensor in _leaves("", value, _MAX_DEPTH)), None)
 
 
 def _unscaled(wanted: list[Found], scale: torch.Tensor) -> Iterator[list[Found]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
+from torch.nn.utils.parametrize import ParametrizationList
 
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.capture import Capture
@@ -33,7 +34,9 @@ class Root(Model):
         trainable = [each for each in module.parameters() if each.requires_grad]
         # A loss may hold frozen weights, as a perceptual one does. With trainable ones it is a model.
         self.is_loss = is_loss(inner) and (not trainable or private.is_loss(inner))
-        self.is_model = not self.is_loss and has_weights(module)
+        self.is_model = (
+            not self.is_loss and has_weights(module) and not isinstance(module, ParametrizationList)
+        )
         self.name = type(inner).__name__
         sample = trainable or list(module.parameters())
         self.probes = [weakref.ref(each) for each in (*sample[:1], *sample[1:][-1:])]
@@ -51,10 +54,10 @@ class Context:
         self.habits = run.loops.habits
         self.nesting = Nesting()
         self.devices = Devices()
-        self.models = Models()
+        self.updaters: ByIdentity[Updater] = ByIdentity(on_death=self.habits.remove_updater)
+        self.models = Models(self.updaters)
         self.capture = Capture(run.recorder, self.models)
         self.roots: ByIdentity[Root] = ByIdentity()
-        self.updaters: ByIdentity[Updater] = ByIdentity(on_death=self.habits.remove_updater)
 
     def loop(self) -> Loop | None:
         """None where what PyTorch does is no part of a loop of the program's."""

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
-from otel_ml.adapters.pytorch.capture import first_tensor
+import torch
+
+from otel_ml.adapters.pytorch.batches import count_parts, size_of_batch
 from otel_ml.adapters.pytorch.context import Context
 from otel_ml.adapters.pytorch.models import ByIdentity
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Source
 from otel_ml.telemetry.stamps import CHECKPOINT, now
-
-_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
-_MORE_THAN_ANY = 1000
 
 
 class Waits:
@@ -29,36 +27,31 @@ class Waits:
         start = now()
 
         def end(iterator: Any, error: BaseException | None) -> None:
-            loop.fetched(start, now(), None)
-            if error is None and (old := self._sources.get(iterator)) is not None:
-                old.exhausted = True  # Persistent workers reuse their iterator.
-                self._sources.set(iterator, Source(iterator))
+            loop.opened(start, now())
+            if error is None:
+                if (old := self._sources.get(iterator)) is not None:
+                    old.exhausted = True  # Persistent workers reuse their iterator.
+                size = vars(args[0]).get("batch_size") or getattr(args[0].batch_sampler, "batch_size", None)
+                self._sources.set(iterator, Source(iterator, size if isinstance(size, int) else None))
 
         return end
 
     def fetch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         if (loop := self._busy_loop()) is None:
             return None
-        source = self._sources.get(args[0]) or self._sources.set(args[0], Source(args[0]))
+        source = self._sources.get(args[0]) or self._sources.set(args[0], Source(args[0], None))
         start = now()
 
         def end(batch: Any, error: BaseException | None) -> None:
             if isinstance(error, StopIteration):
                 loop.exhausted(start, now(), source)
                 return
-            work = loop.fetched(start, now(), source)
+            work = loop.fetched(start, now(), source, size=size_of_batch(batch, source.batch_size))
+            work.parts = count_parts(batch)
+            if self._context.habits.blind and not torch.is_grad_enabled():
+                work.unseen = True
             if isinstance(error, Exception):
                 work.error = type(error).__name__
-            if isinstance(batch, (list, tuple)):
-                work.parts = len(batch)
-            elif isinstance(batch, Mapping) and any(key in batch for key in _LABEL_KEYS):
-                work.parts = _MORE_THAN_ANY
-            if (
-                (tensor := first_tensor(batch)) is not None
-                and not tensor.is_nested
-                and (shape := tensor.shape)
-            ):
-                work.sizes = [(True, shape[0])]
 
         return end
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -42,6 +42,7 @@ class Clock:
 
 @dataclass
 class _Mark:
+    is_scalar: ClassVar[bool] = False
     clock: Clock
     event: Any
     at: int
@@ -59,6 +60,7 @@ class _Mark:
 class _Scalar:
     """With no event it is never ready, and is fetched with many others when too many steps wait."""
 
+    is_scalar: ClassVar[bool] = True
     tensor: torch.Tensor
     event: Any
     store: Store
@@ -79,7 +81,7 @@ class Devices:
         self.clock: Clock | None = None  # That of the device last worked on.
 
     def use(self, tensor: torch.Tensor) -> bool:
-        """Note where work is about to be done. False if none will really be: it is only shapes, or a capture."""
+        """Note where work is about to be done. False if none really is: it is only shapes, or a capture."""
         if on_host(tensor):
             self.clock = None
             return True

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from otel_ml._faults import warn_once
-from otel_ml.adapters.pytorch import private
-from otel_ml.adapters.pytorch.capture import by_key, first_tensor
+from otel_ml.adapters.pytorch import graphs, private
+from otel_ml.adapters.pytorch.batches import first_tensor, size_of_input
+from otel_ml.adapters.pytorch.capture import by_key
 from otel_ml.adapters.pytorch.context import Context, Root
 from otel_ml.adapters.pytorch.models import is_loss
 from otel_ml.adapters.pytorch.wrapping import End
@@ -54,9 +55,10 @@ class Forward:
             root = context.roots.set(module, Root(module, context))
         if root.is_model:
             return self._call_model(loop, root, module, args[1:], kwargs)
-        if loop.work is None:
+        work = loop.work
+        if work is None or (work.exhausted and not root.is_loss):
             return None
-        return self._call_other(loop, loop.work, root, args[1:], kwargs)
+        return self._call_other(loop, work, root, args[1:], kwargs)
 
     def _call_model(
         self, loop: Loop, root: Root, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -72,7 +74,9 @@ class Forward:
         look: Look = ()
         if work.models is not calls:  # Its first call in this pass.
             if len(work.models) == 1:
-                _describe_batch(work, args, kwargs)
+                work.labelled = work.parts > (len(args) + len(kwargs) or 1)
+                if not work.size_is_sure:
+                    work.given(size_of_input(module, args, kwargs))
             if look := loop.look(work):
                 look = loop.look(work, first_of_step=True) if loop.ran_before(root) else look
         names = self._layer_names(module) if look else {}
@@ -145,6 +149,8 @@ class Forward:
         if tensor is None or not tensor.is_floating_point() or private.is_transformed(tensor):
             return
         work.scored = True
+        if work.learns and graphs.note(tensor, graphs.SCORED, tag := work.tag or object()):
+            work.tag = tag
         name = f"{loss_name}_output_0"
         if tensor.numel() != 1:
             tensor = private.local(tensor.detach()).float().mean()
@@ -162,16 +168,6 @@ class Forward:
 
 def _inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
     return [*enumerate(args), *kwargs.items()]
-
-
-def _describe_batch(work: Pass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    work.labelled = work.parts > (len(args) + len(kwargs) or 1)
-    if not work.sizes:
-        tensor = first_tensor(args)
-        tensor = first_tensor(kwargs) if tensor is None else tensor
-        # A vector of floats is one sample's features; one of integers is a batch of ids.
-        if tensor is not None and tensor.ndim > tensor.is_floating_point():
-            work.sizes = [(False, tensor.size(0))]
 
 
 def _call_site() -> Hashable:

@@ -67,7 +67,8 @@ def has_weights(module: Module) -> bool:
 
 
 class Models:
-    def __init__(self) -> None:
+    def __init__(self, optimizers: ByIdentity[Any]) -> None:
+        self._optimizers = optimizers
         self._labels: ByIdentity[str] = ByIdentity()
         self._watched: ByIdentity[bool] = ByIdentity()
         self._parents: ByIdentity[weakref.ref[Module]] = ByIdentity()
@@ -107,6 +108,8 @@ class Models:
         """Its class's name. A second model of the same class, while the first lives, is `Net#2`."""
         label = self._labels.get(whole)
         if label is None:
+            if (trained := self._trained_twin(whole)) is not None:
+                self.label(trained)
             taken = {label for _, label in self._labels.items()}
             name = _class_name(whole)
             candidates = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
@@ -127,9 +130,8 @@ class Models:
         wanted = [each for group in optimizer.param_groups for each in group["params"]]
         names = {id(each): name for name, each in self.parameters(whole for whole, _ in self._labels.items())}
         if unknown := {id(each) for each in wanted} - names.keys():
-            owners = [
-                m for m, _ in self._owners.items() if any(id(p) in unknown for p in m.parameters(False))
-            ]
+            # A layer is seldom a model by itself, even if it has all of its model's parameters.
+            owners = [next(iter(self._ancestors(owner)), owner) for owner in self._owners_of(unknown)]
             names |= {id(each): name for name, each in self.parameters(owners)}
         kind = type(optimizer).__name__
         return [(names.get(id(each)) or f"{kind}_param_{index}", each) for index, each in enumerate(wanted)]
@@ -146,14 +148,29 @@ class Models:
             names[id(layer)] = name or label
         return names | {id(module): names.get(id(unwrapped(module)), label)}
 
+    def _trained_twin(self, whole: Module) -> Module | None:
+        """It gets the plain name, even if a teacher or a target network of its class runs first."""
+        groups = (group for optimizer, _ in self._optimizers.items() for group in optimizer.param_groups)
+        optimized = {id(each) for group in groups for each in group["params"]}
+        if not optimized or not optimized.isdisjoint(map(id, whole.parameters())):
+            return None
+        twins = (m for owner in self._owners_of(optimized) for m in (owner, *self._ancestors(owner)))
+        return next((m for m in twins if type(m) is type(whole) and self.whole(m) is m), None)
+
+    def _owners_of(self, parameters: set[int]) -> list[Module]:
+        return [m for m, _ in self._owners.items() if not parameters.isdisjoint(map(id, m.parameters(False)))]
+
     def _find_whole(self, module: Module) -> Module:
+        own = set(map(id, module.parameters()))
+
         def containing(candidates: Iterable[Module]) -> Iterator[Module]:
-            return (each for each in candidates if any(part is module for part in each.modules()))
+            """By its parameters, so that a slice of a Sequential is part of it too."""
+            return (each for each in candidates if own and own <= set(map(id, each.parameters())))
 
         if (watched := next(containing(self.watched()), None)) is not None:
             return watched
         known = [whole for whole, _ in self._labels.items()]
-        candidates = [module, *containing([*self._ancestors(module), *known])]
+        candidates = [*containing(known), module, *containing(self._ancestors(module))]
         # The smallest that has all the parameters: a wrapper adds none, and so does not give the name.
         return max(candidates, key=lambda each: sum(1 for _ in each.parameters()))
 

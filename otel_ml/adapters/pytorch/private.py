@@ -65,6 +65,15 @@ def keep_dynamo_shortcut(patches: Patches, original: object, wrapper: object) ->
     patches.on_undo(lambda: point(wrapper, original))
 
 
+def keep_scriptable(patches: Patches, wrapper: object, operator: str) -> None:
+    """TorchScript knows the functions that it has operators for by their identity."""
+    builtins: Any = sys.modules.get("torch.jit._builtins")
+    if hasattr(builtins, "_get_builtin_table"):
+        table = builtins._get_builtin_table()
+        table[id(wrapper)] = operator
+        patches.on_undo(lambda: table.pop(id(wrapper), None))
+
+
 def in_compiled_code() -> bool:
     """Between two graphs of a compiled function."""
     callers = traceback.walk_stack(sys._getframe())
@@ -146,7 +155,10 @@ def norm_function() -> tuple[object, str] | None:
 
 def version(tensor: torch.Tensor) -> int:
     """It grows with each change in place."""
-    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+    try:
+        return tensor._version
+    except (AttributeError, RuntimeError):  # Tensors made in inference mode have none.
+        return 0
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

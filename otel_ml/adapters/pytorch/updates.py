@@ -112,7 +112,7 @@ class Updates:
         return end
 
     def _claim_gradients(self, step: Pass, own: Named) -> None:
-        """In a GAN, each backward pass also reaches the other optimizer's model, or finds old gradients there."""
+        """In a GAN, a backward pass also reaches the other optimizer's model, or finds old gradients."""
         others = [
             each.parameters for each in self._context.habits.updaters.copy() if each not in step.updaters
         ]

@@ -1,0 +1,86 @@
+"""Where a loop's passes are, and so which steps they may turn out to be.
+
+A pass moves through up to four places, and is a step when it leaves:
+
+    work     the pass under way
+    held     passes that ended with no backward: inference, unless a backward pass claims them
+    pending  passes with a backward, waiting for their update
+    done     an updated step, which another optimizer may yet join
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from otel_ml.recording.passes import Habits, Model, Pass
+from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN, Step
+
+if TYPE_CHECKING:
+    from otel_ml.recording.catalog import Look
+    from otel_ml.recording.recorder import Recorder
+
+
+class Places:
+    """A tensor must be read before its pass's mode and number are sure, so `look` allows for each outcome."""
+
+    def __init__(self, recorder: Recorder, habits: Habits, host: Step | None = None) -> None:
+        self.recorder, self.habits, self._host = recorder, habits, host
+        self._train_lane = recorder.lane(TRAIN)
+        self.work: Pass | None = None
+        self.pending: list[Pass] = []
+        self.done: Pass | None = None
+        self.latest: Pass | None = None
+        self.updating = False
+        self.boundaries = 0  # How many steps have ended.
+        self.open_phases: list[tuple[int, int, int]] = []  # Marked by hand: code, start, `boundaries`.
+        self._held: list[Pass] = []
+        self._between: Pass | None = None  # Phases that came after a pass, and may be the next one's.
+        self._moves = 0
+        self.update_starts = 0
+
+    def look(self, work: Pass, *, first_of_step: bool = False, after_done: bool = False) -> Look:
+        """With `first_of_step`, only steps that would begin with this pass; with `after_done`, not `done`."""
+        host, training = self._host, work.learns or work.trains or self.updating
+        if host is None and training:
+            lane = self._train_lane
+            if lane.upcoming + len(self.pending) + 1 < lane.quiet_until:
+                return ()  # The usual answer, and on the hot path.
+            lane.look_ahead()
+        look = []
+        if host is not None:
+            if host.due and not (first_of_step or after_done):
+                look.append((host.mode, host.due))
+            if host.mode != TRAIN or not work.resting:
+                return look
+        modes: tuple[str, ...] = (TRAIN,)
+        if not training:
+            verdict = self.habits.verdicts.get(work.site)
+            modes = (verdict,) if verdict else (TRAIN, EVAL, PREDICT)
+        for mode in modes:
+            lane = self.recorder.lane(mode)
+            if not lane.by_hand:
+                offsets = self._train_offsets(work, first_of_step) if mode == TRAIN else {0, len(self._held)}
+                for ahead in offsets - {0} if after_done else offsets:
+                    if due := lane.due(lane.upcoming + ahead):
+                        look.append((mode, due))
+        return look
+
+    def likely_mode(self, work: Pass) -> str:
+        if work.models and not (work.learns or work.trains):
+            return self.habits.verdicts.get(work.site, EVAL)
+        return TRAIN
+
+    def ran_before(self, model: Model) -> bool:
+        """Whether `model` has run in a pass that the current one may share a step with."""
+        earlier = (self.done, *self.pending[-2:], *[each for each in self._held[-1:] if each.learns])
+        return any(each is not None and model in each.models for each in earlier)
+
+    def _train_offsets(self, work: Pass, first_of_step: bool) -> set[int]:
+        after_done = int(self.done is not None)
+        earlier = len(self.pending) - (bool(self.pending) and self.pending[-1] is work)
+        offsets = set() if first_of_step else {0, after_done}
+        if first_of_step and self._held and self._held[-1].learns:
+            return offsets
+        if not earlier or not (self.updating or self.habits.driven(work)) or self._moves:
+            offsets.add(after_done + earlier)
+        return offsets

@@ -1,0 +1,221 @@
+"""Loops that peek, skip, clear their gradients, or hide their model; and batches of odd shapes."""
+
+import copy
+import random
+import time
+from collections.abc import Mapping
+
+import pytest
+import torch
+from pytest import approx
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch.utils.data import DataLoader
+
+from tests.adapters.pytorch.nets import PARAMETERS, data, gradient_norm, loader, setup, train
+
+
+def test_gradients_that_are_cleared_unused_are_no_part_of_the_next_update(record):
+    def main():
+        model, optimizer, criterion = setup()
+        for _ in range(3):
+            optimizer.zero_grad()
+            total = 0
+            for index, (x, y) in enumerate(loader(5), 1):
+                (loss := criterion(model(x), y)).backward()
+                total += loss.item()
+                if index % 2 == 0:
+                    optimizer.step()
+                    model.zero_grad()
+                    sums.append(total)
+                    total = 0
+
+    sums = []
+    with record() as recorded:
+        main()
+    assert recorded.values("loss") == sums
+    assert recorded.values("batch_size") == [16] * 6
+
+
+@pytest.mark.parametrize("clear_first", [False, True])
+def test_a_batch_that_is_skipped_after_its_backward_pass_spoils_nothing(record, clear_first):
+    losses = []
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        for index, (x, y) in enumerate(loader(5)):
+            optimizer.zero_grad() if clear_first else None
+            loss = criterion(model(x), y) * (float("nan") if index == 2 else 1)
+            optimizer.zero_grad() if not clear_first else None
+            loss.backward()
+            if nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
+                optimizer.step()
+                losses.append(loss.item())
+    assert recorded.values("loss") == losses
+    assert recorded.values("batch_size") == [8] * 4
+
+
+def test_updates_by_hand_after_an_optimizers_are_kept_though_gradients_are_cleared(record):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        train(model, optimizer, criterion, loader(2))
+        for x, y in loader(5):
+            criterion(model(x), y).backward()
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter -= 0.1 * parameter.grad
+            optimizer.zero_grad()
+    assert recorded.counts == {"train": 7}
+
+
+def test_validation_that_forgot_both_eval_and_no_grad(record):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        (x, y), losses = data(5), []
+        for _ in range(4):
+            train(model, optimizer, criterion, [data(20)])
+            losses.append(criterion(model(x), y).item())
+    assert recorded.values("batch_size") == [20] * 4
+    assert recorded.values("loss", "eval") == losses
+
+
+def test_validation_with_no_labels_is_known_by_the_training_that_follows(record):
+    with record() as recorded:
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            train(model.train(), optimizer, mse_loss, [(x, x) for x in data(16)[0].split(8)])
+            with torch.no_grad():
+                for x in DataLoader(data()[0], 4):
+                    mse_loss(model.eval()(x), x)
+    assert recorded.counts == {"train": 6, "eval": 6}
+
+
+def test_evaluation_of_a_model_that_is_never_seen_to_run(record):
+    with record() as recorded:
+        weight = torch.zeros(4, 3, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for _ in range(2):
+            train(lambda x: x @ weight, optimizer, cross_entropy, loader(2))
+            with torch.no_grad():
+                for _ in loader(3):
+                    time.sleep(0.02)
+    assert recorded.counts == {"train": 4, "eval": 6}
+    assert (recorded.durations("eval") >= 0.02).all()
+
+
+def test_a_look_at_a_batch_before_training_is_no_part_of_the_first_step(record):
+    with record() as recorded:
+        made = setup()
+        next(iter(loader(1, size=3)))
+        looked = time.time_ns()
+        time.sleep(0.02)
+        train(*made, loader(2))
+    assert recorded.run.step_table().starts[0] > looked
+    assert recorded.values("batch_size") == [8, 8]
+
+
+def test_an_attack_in_evaluation_mode_is_part_of_its_train_step(record):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        for x, y in loader(4):
+            x.requires_grad_()
+            (slope,) = torch.autograd.grad(criterion(model.eval()(x), y), x)
+            train(model.train(), optimizer, criterion, [(x + 0.1 * slope.sign(), y)])
+    assert recorded.counts == {"train": 4}
+
+
+def test_parametrizations_targets_and_slices_leave_the_models_names_alone(record):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        target = copy.deepcopy(model)
+        extra = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), nn.Linear(3, 3))
+        for x, y in loader(2):
+            with torch.no_grad():
+                target(x)
+            out = model(x)
+            (criterion(extra(out) + extra[:1](out), y) + extra[0].weight.sum()).backward()
+            optimizer.step()
+    assert recorded.counts == {"train": 2}
+    gradients = recorded.run.tensor_names(collection="gradients")
+    assert gradients[:4] == [f"gradient/{name}" for name in PARAMETERS]
+    assert {name.split("_")[0] for name in gradients[4:]} == {"gradient/Sequential"}
+
+
+def test_on_a_summarised_step_the_norm_is_of_all_gradients_whatever_was_clipped(record):
+    with record() as recorded:
+        model, optimizer, _ = setup()
+        model(data()[0]).sum().backward()
+        norm = gradient_norm(model)
+        nn.utils.clip_grad_norm_(model.fc1.parameters(), 0.1)
+        optimizer.step()
+    assert recorded.values("grad_norm") == approx([norm])
+
+
+SEQUENCES = [torch.ones(9 - index, 4) for index in range(5)]
+
+
+class Anything(nn.Linear):
+    def forward(self, *batch):
+        return self.weight.sum()
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        pad_sequence,
+        lambda samples: (pad_sequence(samples), torch.zeros(len(samples))),
+        lambda samples: (pack_sequence(samples),),
+        lambda samples: (tuple(each[:1].expand(2, 4) for each in samples), "targets"),
+        lambda samples: {"tokens": pad_sequence(samples, batch_first=True)},
+    ],
+    ids=["time first", "with labels", "packed", "not stacked", "dict"],
+)
+def test_the_batch_size_is_found_in_any_layout(record, collate):
+    with record() as recorded:
+        model = Anything(1, 1)
+        for batch in DataLoader(SEQUENCES, 3, collate_fn=collate):
+            model(batch).backward()
+    assert recorded.values("batch_size") == [3, 2]
+
+
+def test_batches_from_two_loaders_add_up(record):
+    with record() as recorded:
+        model, optimizer, _ = setup()
+        for (a, _), (b, _) in zip(loader(2, size=3), loader(2, size=7), strict=True):
+            model(torch.cat([a, b])).sum().backward()
+            optimizer.step()
+    assert recorded.values("batch_size") == [10, 10]
+
+
+class Lazy(Mapping):
+    """Augments each time that it is read."""
+
+    def __getitem__(self, key):
+        return torch.full((2, 4), random.random())
+
+    def __iter__(self):
+        return iter(["x", "labels"])
+
+    def __len__(self):
+        return 2
+
+
+def test_a_lazy_batch_is_never_read(record):
+    state = random.getstate()
+    with record(collections="all") as recorded:
+        model = Anything(1, 1)
+        for batch in DataLoader(range(2), collate_fn=lambda _: Lazy()):
+            model(batch).backward()
+    assert recorded.counts == {"train": 2}
+    assert random.getstate() == state
+
+
+def slope(x: torch.Tensor):
+    return torch.autograd.grad([(x * x).sum()], [x])[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_functions_that_we_wrap_can_still_be_scripted(record):
+    with record():
+        assert torch.jit._script.script(slope)(torch.ones(1, requires_grad=True)) == 2
