@@ -32,13 +32,13 @@ class OwnFolder:
     def __init__(self, out_dir: str | os.PathLike[str] | None) -> None:
         self._run: SharedRun | None = None
         try:
-            self._run = SharedRun.hold(out_dir)
+            self._run = SharedRun(out_dir)
         except (OSError, TypeError, ValueError) as error:
             warn_once("exporter folder", f"the exporter will write nothing: {error}")
         self._attempt(SharedRun.start)
 
     def write(self, signal: Signal, encode: Callable[[Any], str], data: Any) -> bool:
-        return self._attempt(lambda run: run.write(signal, encode(data), data))
+        return self._attempt(lambda run: run.write(signal, encode, data))
 
     def flush(self) -> bool:
         return self._attempt(SharedRun.flush)

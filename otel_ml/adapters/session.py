@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import os
 import sys
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from otel_ml import _faults
@@ -16,42 +16,57 @@ from otel_ml.recording import active
 from otel_ml.recording.options import Options
 from otel_ml.recording.run import Run
 from otel_ml.settings import SettingError, resolve
-from otel_ml.telemetry.identity import identify
+from otel_ml.store import share
+from otel_ml.store.launch import Hints, Origin
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.sdk.metrics.view import View
     from opentelemetry.trace import TracerProvider
 
-    from otel_ml.collections import Collection, SaveConfig
+    from otel_ml.collections import Collection, CollectionManager, SaveConfig
 
 __all__ = ["get_collections", "init", "shutdown", "watch"]
 
 
 class Session:
-    """What `init` returns. As a context manager, it ends the run when the block ends."""
+    """What `init` returns. As a context manager, it ends the run with the block, unless it only joined it."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self._run = Run(options)
         self._adapters = Adapters(self._run)
+        self._owner = True  # False for one that joined, and for a run that the program did not start itself.
 
     @property
     def run_id(self) -> str:
-        return self._options.identity.run_id
+        """Unless it was given, it can change until the first step, as the process learns its rank."""
+        return self._options.origin.identity().run_id
 
     @property
     def out_dir(self) -> str | None:
         """The folder that this attempt is written to, or None if it writes no files."""
-        folder = self._run.recorder.pipeline.folder if self._run.recorder.awake or self is _session else None
+        folder = self._run.recorder.pipeline.folder if self._run.recorder.awake or self._running else None
         return folder.writer.location if folder is not None else None
+
+    @property
+    def _running(self) -> bool:
+        return _session is not None and _session._run is self._run
 
     def __enter__(self) -> Session:
         return self
 
-    def __exit__(self, *failure: object) -> None:
-        if self is _session:
-            shutdown()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._owner and self._running:
+            _end(error)
+
+    def _join(self) -> Session:
+        if not self._owner and not self._run.recorder.awake:
+            self._owner = True
+            return self
+        joined = copy.copy(self)
+        joined._owner = False
+        return joined
 
 
 _session: Session | None = None
@@ -62,13 +77,19 @@ def init(
     out_dir: str | os.PathLike[str] | None = None,
     *,
     run_id: str | None = None,
-    collections: str | Iterable[str | Collection] | None = None,
+    collections: str
+    | Iterable[str | Collection]
+    | Mapping[str, Collection]
+    | CollectionManager
+    | None = None,
     include_regex: str | Iterable[str] | None = None,
     save_interval: int | SaveConfig | None = None,
     trace_interval: int | None = None,
     hyperparameters: object = None,
     config: str | os.PathLike[str] | None = None,
     quiet: bool | None = None,
+    disabled_adapters: str | Iterable[str] | None = None,
+    upload_timeout: float | None = None,
     views: Iterable[View] | None = None,
     tracer_provider: TracerProvider | None = None,
     meter_provider: MeterProvider | None = None,
@@ -81,14 +102,16 @@ def init(
     Args:
         out_dir: The run folder, a path or `s3://bucket/prefix`.
         run_id: Names the run in its spans and metrics.
-        collections: Which collections are saved raw, as names or `Collection` objects.
+        collections: Which collections are saved raw, as names or `Collection` objects, a dict or a manager.
         include_regex: Tensors to save raw, by name.
         save_interval: Record tensors exactly this often, and not as the time budget allows.
         trace_interval: Trace steps exactly this often, and not as the time budget allows.
         hyperparameters: A mapping, `argparse.Namespace` or dataclass to store with the run.
         config: A TOML file, or smdebug's hook JSON.
         quiet: Print no summary at the end.
-        views: OpenTelemetry Views, to rename, merge, rescale or drop metrics.
+        disabled_adapters: Frameworks to leave alone, such as `pytorch`.
+        upload_timeout: Seconds that the end of the run waits for S3.
+        views: OpenTelemetry Views, to rename, merge, rescale or drop metrics. Not for your own provider.
         tracer_provider: Used for spans in place of the global one or a private one. Never shut down.
         meter_provider: Likewise for metrics.
         instrument: False patches no framework, so that only what is marked by hand is recorded.
@@ -106,11 +129,13 @@ def init(
         "hyperparameters": hyperparameters,
         "config": config,
         "quiet": quiet,
+        "disabled_adapters": disabled_adapters,
+        "upload_timeout": upload_timeout,
     }
     settings = resolve(arguments)
     options = Options(
         settings,
-        identify(settings.run_id),
+        Origin(settings.run_id, _hints),
         _checked_views(views),
         _checked("tracer_provider", tracer_provider, "get_tracer", "a TracerProvider"),
         _checked("meter_provider", meter_provider, "get_meter", "a MeterProvider"),
@@ -121,7 +146,7 @@ def init(
     )
     with _lock:
         if _session is not None and (bare or _session._options == options):
-            return _session
+            return _session._join()
         shutdown()
         _faults.forget_warnings()
         session = Session(options)
@@ -132,16 +157,35 @@ def init(
 
 def shutdown() -> None:
     """End the run, as exit does: undo every patch, write and send what is left, and print the summary."""
+    _end(None)
+
+
+def _end(error: BaseException | None) -> None:
     global _session
     with _lock:
         session, _session, active.run = _session, None, None
         if session is not None:
-            atexit.unregister(shutdown)
-            for action in (session._adapters.stop, session._run.close):
+            atexit.unregister(_at_exit)
+            recorder = session._run.recorder
+            if recorder.awake and error is not None and not isinstance(error, SystemExit | GeneratorExit):
+                recorder.pipeline.ended_on = type(error).__name__
+            for action in (session._adapters.stop, session._run.close, lambda: share.announce(None)):
                 try:
                     action()
-                except Exception as error:
-                    _faults.contain(error, "shutting down")
+                except Exception as ours:
+                    _faults.contain(ours, "shutting down")
+
+
+def _at_exit() -> None:
+    # At a prompt, the last exception ended nothing.
+    interactive = hasattr(sys, "ps1") or sys.flags.interactive
+    _end(None if interactive else getattr(sys, "last_value", None))
+
+
+def _at_child_exit() -> None:
+    error = sys.exc_info()[1]
+    # torch's `spawn` catches what the rank raised, and exits.
+    _end(error.__context__ if isinstance(error, SystemExit) and error.code else error)
 
 
 def watch(model: object, name: str | None = None) -> None:
@@ -169,24 +213,27 @@ def _start(session: Session) -> None:
     _session, active.run = session, session._run
     session._run.recorder.on_waking = _arrange_exit
     session._run.recorder.on_failure = shutdown
+    share.announce(session._options.origin, session._options.settings.out_dir)
     session._adapters.start()
-    atexit.unregister(shutdown)
-    atexit.register(shutdown)
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
 
 
 def _arrange_exit() -> None:
     # Registered anew, so that we end before whatever was imported since, such as the application's providers.
-    atexit.unregister(shutdown)
-    atexit.register(shutdown)
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
     multiprocessing: Any = sys.modules.get("multiprocessing")
     if multiprocessing is not None and multiprocessing.parent_process() is not None:
         from multiprocessing.util import Finalize
 
-        Finalize(None, shutdown, exitpriority=0)  # Its children leave by `os._exit`, which skips atexit.
+        Finalize(
+            None, _at_child_exit, exitpriority=0
+        )  # Its children leave by `os._exit`, which skips atexit.
 
 
 def _after_fork() -> None:
-    """The child records only its own work, as a further worker. The parent's buffers are left untouched."""
+    """The child records only its own work, as a further worker or rank, and leaves the parent's buffers."""
     global _lock, _session
     _lock = threading.RLock()
     if (parent := _session) is not None:
@@ -194,13 +241,36 @@ def _after_fork() -> None:
         active.step.set(None)
         try:
             parent._adapters.stop()
-            _start(Session(replace(parent._options, identity=parent._options.identity.forked())))
+            session = Session(parent._options)
+            session._owner = False
+            _start(session)
         except Exception as error:
             _faults.contain(error, "following a fork")
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _hints() -> Hints:
+    """Imports nothing, and asks no other process."""
+    distributed: Any = sys.modules.get("torch.distributed")
+    # While it is being imported, and in a build without it, the function is missing.
+    if not (hasattr(distributed, "get_world_size") and distributed.is_initialized()):
+        return Hints(None, _brood())
+    return Hints((distributed.get_rank(), distributed.get_world_size()), _brood())
+
+
+def _brood() -> int | None:
+    """In a process from torch's `spawn`, the number among its parent's children of the first of that call."""
+    try:
+        process = sys.modules["multiprocessing"].current_process()
+        in_order = os.environ.get("TORCH_MP_PARALLEL_START", "0") == "0"
+        if in_order and process._target.__module__ == "torch.multiprocessing.spawn":
+            return int(process._identity[-1] - process._args[1])
+    except (LookupError, AttributeError, TypeError):
+        pass
+    return None
 
 
 def _checked(key: str, value: Any, attribute: str, allowed: str) -> Any:

@@ -22,7 +22,7 @@ def start(*, asked: bool = False) -> None:
 
         try:
             if enabled() or (asked and not os.environ.get("OTEL_ML_ENABLED", "").strip()):
-                init()
+                init()._owner = False  # So that the program's own `with init():` ends the run.
         except SettingError as error:
             # The program's child processes start up the same way, and need not repeat it.
             if os.environ.get(_WARNED) != str(error):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from otel_ml.settings import Settings
-from otel_ml.telemetry.identity import Identity
+from otel_ml.store.launch import Origin
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Options:
     settings: Settings
-    identity: Identity = field(compare=False)
+    origin: Origin = field(compare=False)
     views: tuple[View, ...] = ()
     tracer_provider: TracerProvider | None = None
     meter_provider: MeterProvider | None = None

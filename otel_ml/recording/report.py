@@ -7,6 +7,7 @@ import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,18 @@ from otel_ml.store.table import StepBlock
 from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, TRAIN, Step
 
 _WIDTH = 80
+_INDENT = " " * 9
+
+
+class Outcome(NamedTuple):
+    """How a run ended, and what became of its data."""
+
+    error: str | None = None  # The type of the exception that ends the program.
+    reached: Sequence[str] = ()
+    unreached: Sequence[str] = ()
+    dropped: int = 0
+    folder: str | None = None
+    left_in: str | None = None  # The folder that holds what did not get to `folder`.
 
 
 class Tally:
@@ -29,12 +42,15 @@ class Tally:
         self._losses: list[float] = []  # The first and the latest in training.
         self._non_finite: str | None = None
         self._failure: str | None = None
+        self._last = (-1, "")  # By its global number.
 
     def add_block(self, mode: str, block: StepBlock) -> None:
         self._steps[mode] += len(block.steps)
         self._time[mode] += int(block.durations.sum())
         phases = self._phases.setdefault(mode, Counter())
         phases.update({name: int(np.maximum(column, 0).sum()) for name, column in block.phases.items()})
+        if len(block.steps):
+            self._last = max(self._last, (int(block.global_steps[-1]), f"{mode} step {block.steps[-1]}"))
         if mode == TRAIN and LOSS in block.scalars:
             values = block.scalars[LOSS][1]
             self._losses = [self._losses[0] if self._losses else values[0], values[-1]]
@@ -47,8 +63,8 @@ class Tally:
             self._non_finite = f"{subject} at {step.mode} step {step.number}"
             warn_once("non-finite", f"first NaN or Inf seen: in {self._non_finite}")
 
-    def lines(self, folder: str | None, others: Sequence[str], dropped: int) -> list[str]:
-        lines = _wrapped("otel-ml: ", self._verdict())
+    def lines(self, outcome: Outcome) -> list[str]:
+        lines = _wrapped("otel-ml: ", self._verdict(outcome.error))
         modes = [mode for mode, steps in self._steps.items() if steps]
         if modes:
             each = {mode: _text.duration(self._time[mode] / self._steps[mode] / 1e9) for mode in modes}
@@ -56,21 +72,23 @@ class Tally:
                 "  steps  ", ", ".join(f"{self._steps[m]:,} {m} ({each[m]} each)" for m in modes)
             )
             lines += _wrapped("  time   ", self._time_spent(TRAIN if TRAIN in modes else modes[0]))
-        if others:
-            lines += _wrapped("  sent   ", ", ".join(others))
-        if dropped:
-            lines += _wrapped("  lost   ", f"{dropped:,} spans, points or records could not be delivered")
-        if folder is not None:
-            # Never wrapped, so that it can be pasted.
-            lines.append(printable(f"  saved  otel-ml show {shlex.quote(_shortest(folder))}"))
-        return lines
+        return lines + _whereabouts(outcome)
 
-    def _verdict(self) -> str:
+    def _verdict(self, error: str | None) -> str:
+        if error is None:
+            return self._trouble() or self._all_well()
+        last = f"; the last step was {self._last[1]}" if self._last[1] else " before any step"
+        return f"the run ended on {error}{last}. {self._trouble() if self._non_finite else ''}"
+
+    def _trouble(self) -> str | None:
         if self._non_finite is not None:
             advice = "Check that step's batch, then try a lower learning rate or gradient clipping."
             return f"NaN or Inf, first seen in {self._non_finite}. {advice}"
         if self._failure is not None:
             return f"{self._failure}. Its trace shows the phase."
+        return None
+
+    def _all_well(self) -> str:
         if self._losses:
             first, last = map(_text.number, self._losses)
             return f"no NaN, Inf or failed step; the loss went from {first} to {last}."
@@ -94,8 +112,44 @@ def _non_finite_subject(step: Step, due: Due) -> str | None:
     return next(iter(causes + ["the loss"] * (LOSS in scalars) + tensors + scalars), None)
 
 
+def _whereabouts(outcome: Outcome) -> list[str]:
+    lines = []
+    if outcome.reached:
+        lines += _wrapped("  sent   ", ", ".join(outcome.reached))
+    if outcome.dropped:
+        lines += _wrapped("  lost   ", f"{outcome.dropped:,} spans, points or records could not be delivered")
+    if outcome.unreached:
+        lines += _wrapped(_INDENT, f"nothing reached {', '.join(outcome.unreached)}")
+    if outcome.folder is not None and outcome.left_in is not None:
+        lines += _with_path("  unsent the upload did not finish to", outcome.folder)
+        lines += _folder_lines("  kept   the rest in", outcome.left_in)
+    elif outcome.folder is not None:
+        lines += _folder_lines("  saved  in", outcome.folder)
+    return lines
+
+
+def _folder_lines(label: str, folder: str) -> list[str]:
+    path = _shortest(folder)
+    command = printable(f"  see    otel-ml show {shlex.quote(path)}")
+    return [
+        *_with_path(label, path),
+        command if len(command) <= _WIDTH else "  see    otel-ml show, followed by that path",
+    ]
+
+
+def _with_path(label: str, path: str) -> list[str]:
+    """A path is never broken, so that it can be pasted."""
+    path = printable(path)
+    if len(line := f"{label} {path}") <= _WIDTH:
+        return [line]
+    return [label, _INDENT[: max(_WIDTH - len(path), 0)] + path]
+
+
 def _wrapped(label: str, text: str) -> list[str]:
-    return textwrap.wrap(printable(text), _WIDTH, initial_indent=label, subsequent_indent=" " * len(label))
+    indent = " " * len(label)
+    return textwrap.wrap(
+        printable(text), _WIDTH, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False
+    )
 
 
 def _shortest(folder: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from otel_ml.collections import Collection, ReductionConfig, SaveConfig, SaveConfigMode
+from otel_ml.collections import Collection, CollectionManager, ReductionConfig, SaveConfig, SaveConfigMode
 from otel_ml.settings import config_file, values
 from otel_ml.settings.config_file import ConfigFile
 from otel_ml.settings.given import Given, is_blank
@@ -108,6 +108,12 @@ def _save_config(given: Given) -> SaveConfig:
 def _collections(given: Given, file: ConfigFile, schedule: SaveConfig | None) -> tuple[Collection, ...]:
     """A bare name still means what the file says about it."""
     chosen: dict[str, Collection] = {}
+    if isinstance(given.value, CollectionManager):
+        given = given.part(given.value.collections)
+    if isinstance(given.value, Mapping):
+        if not all(isinstance(each, Collection) and each.name == key for key, each in given.value.items()):
+            raise given.refuse("names or Collection objects, or a dict of Collections by their own names")
+        given = given.part(list(given.value.values()))
     for item in values.items(given):
         if isinstance(item.value, Collection):
             chosen[item.value.name] = copy.deepcopy(item.value)

@@ -12,6 +12,7 @@ _IDENTITY_BYTES = 4096
 
 class Destination(Protocol):
     segment_bytes: int  # Once a file that is appended to has this size, the next one begins.
+    left_in: str | None  # After `close`, the folder that holds what could not be uploaded.
 
     @property
     def location(self) -> str: ...
@@ -24,13 +25,14 @@ class Destination(Protocol):
 
     def flush(self) -> None: ...
 
-    def close(self, finished: bool) -> None: ...
+    def close(self, finished: bool, timeout: float) -> None: ...
 
 
 class DiskDestination:
     """An attempt on disk, claimed on construction. It holds no buffer and no open file for a fork to copy."""
 
     segment_bytes = 256 << 20
+    left_in: str | None = None
 
     def __init__(self, root: str, member: attempts.Member) -> None:
         self.folder = DiskFolder(attempts.claim(DiskFolder(root), member).path)
@@ -53,7 +55,7 @@ class DiskDestination:
     def flush(self) -> None:
         """Every write has reached the operating system already."""
 
-    def close(self, finished: bool) -> None:
+    def close(self, finished: bool, timeout: float = 0.0) -> None:
         if finished:
             attempts.finish(self._still_ours(), self._member)
 

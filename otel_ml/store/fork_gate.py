@@ -1,4 +1,4 @@
-"""Keep a fork from landing in the middle of an S3 client's set-up on another thread.
+"""Keep a fork from landing in the middle of a network client's set-up on another thread.
 
 The set-up imports modules and initialises OpenSSL, under locks that a child would inherit held. Any child
 that then used `ssl`, such as a data loader's worker, would hang.
@@ -16,7 +16,9 @@ from collections.abc import Iterator
 _PATIENCE = 2.0
 
 
-class _Gate:
+class Gate:
+    """Make them at import: the fork hooks of one cannot be removed."""
+
     def __init__(self) -> None:
         self._reset()
         if hasattr(os, "register_at_fork"):
@@ -45,4 +47,4 @@ class _Gate:
             self._lock.release()
 
 
-closed = _Gate().closed
+closed = Gate().closed

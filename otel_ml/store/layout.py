@@ -13,6 +13,7 @@ END_MARKER = "training_job_end.ts"
 SMDEBUG_CLAIM = "claim.smd"
 
 MANIFEST = "otel/run.json"
+RUN_ID = "otel/run_id"  # Overrides the manifest's, which other processes rely on not to change.
 JOINED = "otel/joined"
 CLOSED = "otel/closed"
 WORKERS = "otel/workers"

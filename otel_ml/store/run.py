@@ -88,7 +88,7 @@ class Run:
         self._stored = Attempt(attempts.folder_of(self._root, self.attempt), range_steps)
         self.path = self._stored.source.folder.path
         self.name = name or os.path.basename(self._root.path)
-        self.run_id = str(self._stored.manifest.get("run_id", os.path.basename(self._root.path)))
+        self.run_id = self._stored.run_id() or os.path.basename(self._root.path)
 
     def __repr__(self) -> str:
         return f"<Run {self.run_id!r} at {self.path}>"

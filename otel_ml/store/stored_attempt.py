@@ -17,6 +17,8 @@ from otel_ml.store.stored_summaries import StoredSummaries
 from otel_ml.store.streams import Streams
 from otel_ml.store.watch import DAMAGE, Listing, Source
 
+_MAX_RUN_ID_BYTES = 1000
+
 
 class Attempt:
     def __init__(self, folder: Folder, range_steps: tuple[int | None, int | None]) -> None:
@@ -33,6 +35,17 @@ class Attempt:
     @cached_property
     def catalog(self) -> Catalog:
         return Catalog(self.source, self.num_workers, self._range_steps)
+
+    def run_id(self) -> str | None:
+        if "run_id" not in self.manifest:
+            return None
+        try:
+            return self.source.folder.read(layout.RUN_ID, _MAX_RUN_ID_BYTES).decode(errors="replace")
+        except FileNotFoundError:
+            pass
+        except DAMAGE as error:
+            self.source.damaged(layout.RUN_ID, error)
+        return str(self.manifest["run_id"])
 
     @property
     def num_workers(self) -> int:

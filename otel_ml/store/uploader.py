@@ -23,12 +23,13 @@ _FAILURES_BEFORE_A_WARNING = 3
 
 class S3Destination:
     segment_bytes = SEGMENT_BYTES
+    left_in: str | None = None
 
-    def __init__(self, url: str, member: attempts.Member, timeout: float) -> None:
+    def __init__(self, url: str, member: attempts.Member) -> None:
         # On this thread, because a fork in the middle of another thread's import leaves the child stuck.
         import_botocore()
         self.location = url
-        self._url, self._member, self._timeout = url, member, timeout
+        self._url, self._member = url, member
         self._spool: Spool | None = None
         self._root = self._open_root(timeout=20.0)
         self._remote: S3Folder | None = None
@@ -58,21 +59,21 @@ class S3Destination:
     def flush(self) -> None:
         self._wake.set()
 
-    def close(self, finished: bool) -> None:
+    def close(self, finished: bool, timeout: float) -> None:
         self._finished = finished
-        self._deadline = time.monotonic() + self._timeout
+        self._deadline = time.monotonic() + timeout
         self._wake.set()
         if self._spool is None:
             return
         if self._thread is None:
-            self._root = self._open_root(timeout=max(0.1, self._timeout / 2))
+            self._root = self._open_root(timeout=max(0.1, timeout / 2))
             self._work()
         else:
-            self._thread.join(min(self._timeout, threading.TIMEOUT_MAX))
+            self._thread.join(min(timeout, threading.TIMEOUT_MAX))
         if self._done and not self._lost:
             self._spool.discard()
             return
-        path = self._spool.folder.path
+        path = self.left_in = self._spool.folder.path
         message = f"not everything reached {self.location} ({self._problem}); the rest stays in {path}"
         _faults.logger.warning("otel-ml: %s", _faults.printable(message))  # Too important to be rationed.
         self._spool.close(finished)

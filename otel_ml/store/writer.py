@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, Literal
 
@@ -40,9 +41,12 @@ class RunWriter:
         num_workers: int = 1,
         upload_timeout: float = 30.0,
     ) -> None:
-        self._out_dir = os.fspath(out_dir)
-        self._root = _absolute(self._out_dir)  # The script may change directory before its first step.
-        self._member = attempts.Member(run_id, launch, layout.encode_worker(worker), num_workers)
+        self._location = os.fspath(out_dir)
+        self.root = _absolute(self._location)  # The script may change directory before its first step.
+        self.member = attempts.Member(run_id, launch, layout.encode_worker(worker), num_workers)
+        self.led = False  # A recorder keeps the step table and the collections, or did.
+        self.first_free_step = 0  # The global steps below it were used before the recorder came.
+        self.left_in: str | None = None  # After `end`, the folder that holds what could not be uploaded.
         self._upload_timeout = upload_timeout
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -52,8 +56,8 @@ class RunWriter:
         self._hyperparameters: dict[str, Any] = {}
         self._segments: dict[str, tuple[int, int]] = {}
         # A guest may have the name of an earlier one, whose files it must add to.
-        self._first_segment = time.time_ns() // 1000 if self._member.is_guest else 0
-        self._highest_step = MAX_STEP if self._member.is_guest else -1
+        self._first_segment = time.time_ns() // 1000 if self.member.is_guest else 0
+        self._highest_step = MAX_STEP if self.member.is_guest else -1
 
     @classmethod
     def shared(cls, out_dir: str | os.PathLike[str], **settings: Any) -> RunWriter:
@@ -61,32 +65,51 @@ class RunWriter:
         key = _absolute(os.fspath(out_dir))
         with _shared.lock:
             writer = _shared.writers.get(key)
-            if writer is None or not writer._hold():
+            if writer is None or not writer.hold():
                 writer = _shared.writers[key] = cls(out_dir, **settings)
             return writer
+
+    @classmethod
+    def leading(cls, out_dir: str | os.PathLike[str], **settings: Any) -> RunWriter:
+        """A recorder's writer: the shared one, if it is the same worker's and no recorder has had it."""
+        own = cls(out_dir, **settings)
+        with _shared.lock:
+            writer = _shared.writers.get(own.root)
+            if writer is None or not writer._give_way(own):
+                writer = _shared.writers[own.root] = own
+            writer.led = True
+            return writer
+
+    def attempt_number(self) -> int | None:
+        """Claims the attempt. None for S3, where that would wait for the network."""
+        if is_s3(self.root)[0]:
+            return None
+        with self._writing():
+            location = self._open().location
+        return 1 if location == self.root else int(os.path.basename(location))
 
     @property
     def location(self) -> str:
         """The attempt's folder or URL, or `out_dir` before the claim."""
-        return self._out_dir if self._destination is None else self._destination.location
+        return self._location if self._destination is None else self._destination.location
 
     def start(self) -> None:
         """Start the uploader for S3 now: while Python exits, it may be too late. This writes nothing."""
-        if is_s3(self._root)[0]:
+        if is_s3(self.root)[0]:
             with self._writing():
                 self._open()
 
     def write_collections(self, manager: CollectionManager) -> None:
-        data = attempts.collections_json(manager, self._member.num_workers)
+        data = attempts.collections_json(manager, self.member.num_workers)
         with self._writing():
-            self._open().put(layout.collections_file(self._member.worker), data)
+            self._open().put(layout.collections_file(self.member.worker), data)
 
     def write_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
         """Add to those written before."""
         with self._writing():
             merged = {**self._hyperparameters, **hyperparameters}
             data = json.dumps(merged, default=str, skipkeys=True).encode()
-            self._open().put(layout.hyperparameters_file(self._member.worker), data)
+            self._open().put(layout.hyperparameters_file(self.member.worker), data)
             self._hyperparameters = merged
 
     def write_step(
@@ -118,10 +141,10 @@ class RunWriter:
                 "summaries", encode_summaries(mode, (mode_step, global_step, time_ns), summaries, shapes)
             )
         if arrays or indexed_shapes or any(reductions.values()):
-            meta = index.Meta(mode, mode_step, layout.event_file(global_step, self._member.worker))
+            meta = index.Meta(mode, mode_step, layout.event_file(global_step, self.member.worker))
             stamp = events.stamp(mode, mode_step, global_step, time_ns)
             content = step_files.encode(meta, stamp, arrays, reductions, indexed_shapes)
-            index_file = layout.index_file(global_step, self._member.worker)
+            index_file = layout.index_file(global_step, self.member.worker)
             self._add_step(global_step, step_files.StepFiles(meta.event_file, index_file, *content))
 
     def append_steps(self, block: table.StepBlock) -> None:
@@ -137,6 +160,21 @@ class RunWriter:
         if self._destination is not None and os.getpid() == self._pid:
             self._destination.flush()
 
+    def end(self) -> None:
+        """Close, and finish this worker's share now. Other holders may still add lines to it."""
+        with self._writing():
+            destination = self._destination
+            if destination is not None and is_s3(self.root)[0]:
+                # Later lines need a new uploader, and new segments, as it would replace the earlier ones.
+                self._destination = None
+                self._segments = {stream: (number + 1, 0) for stream, (number, _) in self._segments.items()}
+        try:
+            if destination is not None:
+                destination.close(self._finished, self._upload_timeout)
+                self._location, self.left_in = destination.location, destination.left_in
+        finally:
+            self.close()
+
     def close(self, finished: bool = True) -> None:
         """The run ends when all its ranks have closed as `finished`. For S3, waits up to `upload_timeout`."""
         if os.getpid() != self._pid:
@@ -149,15 +187,33 @@ class RunWriter:
             if self._holders:
                 return
         with _shared.lock:
-            if _shared.writers.get(self._root) is self:
-                del _shared.writers[self._root]
+            if _shared.writers.get(self.root) is self:
+                del _shared.writers[self.root]
         if self._destination is not None:
-            self._destination.close(self._finished)
+            self._destination.close(self._finished, self._upload_timeout)
 
-    def _hold(self) -> bool:
+    def hold(self) -> bool:
+        """Become a further holder, unless it is closed."""
         with self._lock:
             self._holders += self._holders > 0
             return self._holders > 0
+
+    def _give_way(self, to: RunWriter) -> bool:
+        ours, theirs = self.member, to.member
+        with self._lock:
+            written = bool(self._segments)
+            if self.led or not written or (ours.launch, ours.worker) != (theirs.launch, theirs.worker):
+                return False
+            if not self.hold():
+                return False
+            self.led = True
+            if not ours.is_guest:
+                self.first_free_step = self._highest_step + 1
+                if ours.run_id != theirs.run_id:
+                    with suppress(OSError):  # The recorder's own writes will fail too, and say so.
+                        self._open().put(layout.RUN_ID, theirs.run_id.encode())
+            self._upload_timeout = to._upload_timeout
+            return True
 
     def _writing(self) -> threading.RLock:
         # In a child, the lock may be held for ever by a thread that did not survive the fork.
@@ -169,12 +225,12 @@ class RunWriter:
         if not self._holders:
             raise OSError(f"the writer of {self.location} is closed")
         if self._destination is None:
-            if is_s3(self._root)[0]:
+            if is_s3(self.root)[0]:
                 from otel_ml.store.uploader import S3Destination
 
-                self._destination = S3Destination(self._root, self._member, self._upload_timeout)
+                self._destination = S3Destination(self.root, self.member)
             else:
-                self._destination = DiskDestination(self._root, self._member)
+                self._destination = DiskDestination(self.root, self.member)
         return self._destination
 
     def _add_step(self, step: int, files: step_files.StepFiles) -> None:
@@ -187,7 +243,7 @@ class RunWriter:
         with self._writing():
             destination = self._open()
             number, size = self._segments.get(stream, (self._first_segment, 0))
-            destination.append(layout.segment_file(self._member.worker, stream, number), data)
+            destination.append(layout.segment_file(self.member.worker, stream, number), data)
             size += len(data)
             self._segments[stream] = (number, size) if size < destination.segment_bytes else (number + 1, 0)
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import metrics, trace
 from opentelemetry.sdk.metrics.export import MetricExporter, MetricsData, ResourceMetrics, ScopeMetrics
@@ -18,14 +20,18 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from otel_ml._faults import warn_once
 from otel_ml._version import __version__
+from otel_ml.store.fork_gate import Gate
+from otel_ml.store.launch import Identity
 from otel_ml.telemetry import names, stock
 from otel_ml.telemetry.aggregation import as_metrics
-from otel_ml.telemetry.identity import Identity, program_name
 from otel_ml.telemetry.meters import ApplicationMeter, Meter, PointMeter
 from otel_ml.telemetry.outbox import Outbox
 from otel_ml.telemetry.spans import Replayer
 from otel_ml.telemetry.step import Step
 from otel_ml.telemetry.views import Views
+
+if TYPE_CHECKING:
+    from otel_ml.store.writer import RunWriter
 
 Charge = Callable[[int], None]
 
@@ -33,6 +39,8 @@ EXIT_SECONDS = 2.5  # For all backends together. With our own last work, exit st
 _BATCH = {"traces": 512, "metrics": 1000}  # A request stays under gRPC's 4 MiB.
 _QUEUE = {"traces": 16_384, "metrics": 131_072}
 _POINT_BYTES = 500  # Roughly, for the run folder's queue, which counts bytes.
+_GATES = {"traces": Gate(), "metrics": Gate()}  # One each, so that neither waits for the other's backend.
+_APPLICATION = "the application's providers"
 
 
 @dataclass
@@ -44,12 +52,15 @@ class _Channel:
     outbox: Outbox
     seconds: float
     package: Callable[[list[Any]], object]
-    local: bool = False
+    destination: str | None = None  # None for the run folder.
 
     def __post_init__(self) -> None:
         self._items: list[Any] = []
         self._sent = time.monotonic()
         self._charge: Charge | None = None
+        self._connected = False
+        self.local = self.destination is None
+        self.delivered = False
 
     def add(self, items: list[Any], charge: Charge | None) -> None:
         self._items += items
@@ -72,7 +83,12 @@ class _Channel:
     def _export(self, batch: list[Any]) -> object:
         if self.local:
             return self.exporter.export(self.package(batch))
-        return stock.export(self.exporter, self.package(batch))
+        data = self.package(batch)
+        with nullcontext() if self._connected else _GATES[self.signal].closed():
+            self._connected = True
+            delivered = stock.export(self.exporter, data)
+        self.delivered |= delivered
+        return delivered
 
 
 class _Collect(SpanProcessor):
@@ -90,6 +106,8 @@ class Destinations:
         self, identity: Identity, epoch: int, views: Views, tracer_provider: Any, meter_provider: Any
     ) -> None:
         self._resource = _resource(identity)
+        self._ranked = identity.world_size > 1
+        self._unclaimed: RunWriter | None = None
         self._channels: list[_Channel] = []
         self._outboxes: list[tuple[stock.Signal, Outbox]] = []
         self.described: list[str] = []
@@ -104,13 +122,13 @@ class Destinations:
 
         self._application_tracer: tuple[Replayer, Outbox] | None = None
         if provider := tracer_provider or _global_provider("traces"):
-            outbox = self._outbox("traces", "the application's providers")
+            outbox = self._outbox("traces", _APPLICATION)
             self._application_tracer = Replayer(provider, identity, epoch), outbox
         else:
             self._add_stock("traces")
         self._application_meter: ApplicationMeter | None = None
         if provider := meter_provider or _global_provider("metrics"):
-            outbox = self._outbox("metrics", "the application's providers")
+            outbox = self._outbox("metrics", _APPLICATION)
             self._application_meter = ApplicationMeter(provider, common, outbox)
             self.meters.append(self._application_meter)
         else:
@@ -123,9 +141,10 @@ class Destinations:
             "metrics"
         )
 
-    def add_folder(self, writer: object, outbox: Outbox) -> None:
+    def add_folder(self, writer: RunWriter, outbox: Outbox) -> None:
+        self._unclaimed = writer if self._ranked else None  # A lone process's launch is never reused.
         for signal in ("traces", "metrics"):
-            self._add(signal, stock.exporter_class(signal, stock.FOLDER)(writer=writer), outbox, local=True)
+            self._add(signal, stock.exporter_class(signal, stock.FOLDER)(writer=writer), outbox)
 
     def calling_span(self) -> trace.SpanContext | None:
         context = trace.get_current_span().get_span_context()
@@ -135,7 +154,12 @@ class Destinations:
     def shares_traces(self) -> bool:
         return self._application_tracer is not None
 
+    @property
+    def shares_metrics(self) -> bool:
+        return self._application_meter is not None
+
     def trace(self, steps: Sequence[Step], charge: Charge) -> None:
+        self._learn_attempt()
         channels = [channel for channel in self._channels if channel.signal == "traces"]
         if channels:
             for step in steps:
@@ -172,6 +196,15 @@ class Destinations:
             counts[signal] = counts.get(signal, 0) + outbox.dropped
         return counts
 
+    def deliveries(self) -> tuple[list[str], list[str]]:
+        """The destinations that were reached, and those that were tried in vain."""
+        reached = {channel.destination for channel in self._channels if channel.delivered} | {_APPLICATION}
+        failed = {channel.destination for channel in self._channels if channel.outbox.dropped}
+        return (
+            [f"{each} (in part)" if each in failed else each for each in self.described if each in reached],
+            [each for each in self.described if each in failed - reached],
+        )
+
     def close(self) -> None:
         deadline = time.monotonic() + EXIT_SECONDS
         self.send(everything=True)
@@ -182,6 +215,14 @@ class Destinations:
             outbox.close(deadline)
         if not any(outbox.thread.is_alive() for _, outbox in self._outboxes):
             stock.untame()
+
+    def _learn_attempt(self) -> None:
+        writer, self._unclaimed = self._unclaimed, None
+        if writer is not None:
+            with suppress(OSError):  # The folder's own thread reports it.
+                self._replayer.attempt = writer.attempt_number() or 1
+            if self._application_tracer is not None:
+                self._application_tracer[0].attempt = self._replayer.attempt
 
     def _add_stock(self, signal: stock.Signal) -> None:
         for name in stock.exporter_names(signal):
@@ -196,15 +237,18 @@ class Destinations:
                 warn_once((signal, name), f"cannot export {signal} by {name}: {error}")
                 continue
             stock.tame()
-            self._add(signal, exporter, self._outbox(signal, stock.describe(signal, name)))
+            destination = stock.describe(signal, name)
+            self._add(signal, exporter, self._outbox(signal, destination), destination)
 
-    def _add(self, signal: stock.Signal, exporter: Any, outbox: Outbox, *, local: bool = False) -> None:
+    def _add(
+        self, signal: stock.Signal, exporter: Any, outbox: Outbox, destination: str | None = None
+    ) -> None:
         if signal == "traces":
             seconds = stock.number("OTEL_BSP_SCHEDULE_DELAY", 5000) / 1000
-            self._channels.append(_Channel(signal, exporter, outbox, seconds, tuple, local))
+            self._channels.append(_Channel(signal, exporter, outbox, seconds, tuple, destination))
             return
         seconds = stock.number("OTEL_METRIC_EXPORT_INTERVAL", 60_000) / 1000
-        self._channels.append(_Channel(signal, exporter, outbox, seconds, self._metrics_data, local))
+        self._channels.append(_Channel(signal, exporter, outbox, seconds, self._metrics_data, destination))
         if self._points not in self.meters:
             self.meters.append(self._points)
 
@@ -239,5 +283,14 @@ def _resource(identity: Identity) -> Resource:
     instance = configured.get("service.instance.id") or f"{identity.run_id}-{os.urandom(3).hex()}"
     if "service.instance.id" not in configured or not identity.first:
         instance = f"{instance}-{identity.worker}"
-    service = configured.get(SERVICE_NAME) or program_name()
+    service = configured.get(SERVICE_NAME) or _program_name()
     return Resource.create({**ours, SERVICE_NAME: service, "service.instance.id": instance})  # type: ignore[dict-item]
+
+
+def _program_name() -> str:
+    """`train` for `python train.py` and for `python -m train`."""
+    path = sys.argv[0] if getattr(sys, "argv", None) else ""
+    stem = os.path.splitext(os.path.basename(path))[0]
+    if stem == "__main__":
+        stem = os.path.basename(os.path.dirname(path))
+    return stem if stem and not stem.startswith("-") else "python"

@@ -13,8 +13,8 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from otel_ml._version import __version__
+from otel_ml.store.launch import Identity
 from otel_ml.telemetry import names
-from otel_ml.telemetry.identity import Identity
 from otel_ml.telemetry.stamps import PAUSE, PHASE_NAMES, Interval, intervals, rank
 from otel_ml.telemetry.step import BATCH_SIZE, LOSS, PREDICT, Step
 
@@ -44,6 +44,7 @@ class Replayer:
             self._tracer.id_generator = _Ids()
         self._identity = identity
         self._epoch = epoch
+        self.attempt = 1  # In the run folder. Where a run id is reused, nothing else may tell launches apart.
 
     def replay(self, step: Step) -> None:
         root = self._start(step)
@@ -74,7 +75,7 @@ class Replayer:
     def _derived_trace_id(self, step: Step) -> int:
         """The same on every rank, so that they land in one trace without talking."""
         who = self._identity
-        key = repr((who.run_id, who.launch, who.child, step.mode, step.number)).encode()
+        key = repr((who.run_id, who.launch, self.attempt, who.child, step.mode, step.number)).encode()
         return int.from_bytes(hashlib.blake2b(key, digest_size=16).digest(), "big")
 
     def _attributes(self, step: Step) -> dict[str, Any]:

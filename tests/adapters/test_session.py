@@ -7,6 +7,7 @@ import pytest
 import otel_ml
 from otel_ml import _faults
 from otel_ml.recording.pipeline import Pipeline
+from otel_ml.recording.report import Outcome, Tally
 from tests.recorded import Recorded, python
 
 HEAVY = "{'numpy', 'torch', 'opentelemetry', 'tensorflow'}"
@@ -74,9 +75,9 @@ def test_other_settings_start_another_run_and_a_used_folder_another_attempt(tmp_
 
 def test_a_live_run_is_readable_with_no_further_step(tmp_path):
     script = """
-        import time, otel_ml
+        import os, time, otel_ml
         list(otel_ml.steps(range(50)))
-        while not __import__("os").path.exists("run/otel") or len(otel_ml.open_run("run").step_table().steps) < 50:
+        while not os.path.exists("run/otel") or len(otel_ml.open_run("run").step_table().steps) < 50:
             time.sleep(0.1)
         assert not otel_ml.open_run("run").finished
     """
@@ -130,3 +131,76 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, warnings_sa
     (warning,) = warnings_said()
     report = capsys.readouterr().err
     assert "cannot write" in warning and "could not be delivered" in report and "saved" not in report
+
+
+def test_a_block_that_only_joined_the_run_does_not_end_it(record):
+    with record() as recorded:
+        with otel_ml.init():
+            list(otel_ml.steps(range(2)))
+        list(otel_ml.steps(range(3)))
+    assert (recorded.counts, recorded.run.finished) == ({"train": 5}, True)
+
+
+@pytest.mark.parametrize("enabled", ["", "true"])
+def test_each_of_two_blocks_in_a_row_leaves_a_finished_run(tmp_path, enabled):
+    script = """
+        import otel_ml
+        for count in (1, 2):
+            with otel_ml.init():
+                list(otel_ml.steps(range(count)))
+            run = otel_ml.open_run("run")
+            print(run.attempt, run.finished, len(run.step_table().steps))
+    """
+    result = python(script, tmp_path, OTEL_ML_ENABLED=enabled, OTEL_ML_OUT_DIR="run")
+    assert result.stdout == "1 True 1\n2 True 2\n"
+
+
+@pytest.mark.parametrize("given", [{"upload_timeout": -1}, {"disabled_adapters": [3]}])
+def test_the_documented_settings_are_arguments(given):
+    with pytest.raises(otel_ml.SettingError, match=f"{next(iter(given))} must be"):
+        otel_ml.init(**given)
+
+
+@pytest.mark.parametrize("wrap", [dict, otel_ml.CollectionManager])
+def test_collections_may_come_by_name_in_a_dict_or_a_manager(record, wrap):
+    with record(collections=wrap({"mine": otel_ml.Collection("mine", include_regex="^a$")})) as recorded:
+        for _ in otel_ml.steps(range(1)):
+            otel_ml.save_tensor("a", [1.0, 2.0])
+    assert recorded.run.tensor("a").value(0).tolist() == [1, 2]
+    with pytest.raises(otel_ml.SettingError, match="own names"):
+        otel_ml.init(collections=wrap({"other": otel_ml.Collection("mine")}))
+
+
+@pytest.mark.parametrize(
+    ("code", "told"),
+    [
+        ("otel_ml.init(); train(); raise KeyError", True),
+        ("with otel_ml.init(): train(); raise KeyError", True),
+        ("otel_ml.init(); train(); sys.ps1 = '>>> '; raise KeyError", False),
+        ("with otel_ml.init(): train(); sys.exit()", False),
+        ("multiprocessing.Process(target=fail).start()", True),
+    ],
+)
+def test_the_verdict_names_the_exception_that_ends_the_program(tmp_path, code, told):
+    script = f"""
+        import multiprocessing, sys, otel_ml
+        def train():
+            list(otel_ml.steps(range(3)))
+        def fail():
+            otel_ml.init(); train(); raise KeyError
+        if __name__ == "__main__":
+            {code}
+    """
+    said = python(script, tmp_path, check=False).stderr
+    assert ("ended on KeyError; the last step was train step 2." in said) is told
+    assert ("no NaN" in said) is not told
+
+
+@pytest.mark.parametrize("left_in", [None, "/" + "t" * 75])
+@pytest.mark.parametrize("length", [10, 58, 59, 69, 72, 80, 120])
+def test_the_summary_never_breaks_a_path_nor_passes_80_columns_for_less(length, left_in):
+    folder = "/a-b c".ljust(length, "x")
+    lines = Tally().lines(Outcome(folder=folder, left_in=left_in))
+    assert all(len(line) <= 80 or line == folder for line in lines)
+    assert all(any(line.endswith(path) for line in lines) for path in (folder, left_in or folder))
+    assert "otel-ml show" in lines[-1] and any("saved" in line for line in lines) is (left_in is None)

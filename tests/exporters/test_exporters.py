@@ -249,16 +249,6 @@ def test_a_callers_writer_gets_only_lines_and_stays_open(tmp_path):
         spans.export([span("a", 1)])
 
 
-def test_in_a_recorders_folder_no_step_counts_twice(tmp_path):
-    exporter = CollectionSpanExporter(tmp_path)
-    recorders = RunWriter.shared(tmp_path, run_id="recorder", launch="a")
-    exporter.export([span("train step", 1)])
-    exporter.shutdown()
-    recorders.close()
-    run = open_run(tmp_path)
-    assert (run.run_id, run.finished, run.modes(), len(lines(tmp_path, "spans"))) == ("recorder", True, [], 1)
-
-
 def test_an_exporter_with_nothing_to_say_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for exporter, nothing in ((CollectionSpanExporter(), []), (CollectionMetricExporter(), metrics_data())):

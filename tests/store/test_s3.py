@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import otel_ml
 from otel_ml.collections import modes
 from otel_ml.store import errors, spool, uploader
 from otel_ml.store.run import FileReader, get_collection_files, list_s3_objects, load_collections, open_run
@@ -311,3 +312,12 @@ assert not os.waitpid(pid, 0)[1]
 writer.close()
 """
     subprocess.run([sys.executable, "-c", code, s3.url], check=True, timeout=120)
+
+
+def test_the_summary_says_where_a_run_is_that_was_not_uploaded(s3, relay, spools, capsys):
+    relay.state = "down"
+    with otel_ml.init(s3.url, upload_timeout=0.2):
+        list(otel_ml.steps(range(2)))
+    said, (spool_folder,) = capsys.readouterr().err, spools.iterdir()
+    assert "unsent" in said and str(spool_folder) in said and "saved" not in said
+    assert len(open_run(spool_folder).step_table().steps) == 2

@@ -1,5 +1,7 @@
 """Spans and points leave through the stock OTLP exporters, and a bad backend does no harm."""
 
+import os
+
 import pytest
 
 from tests.otlp_server import Receiver
@@ -44,6 +46,7 @@ def test_everything_arrives(tmp_path, receiver, protocol):
     result = send(tmp_path, receiver, OTEL_EXPORTER_OTLP_PROTOCOL=protocol, **variables)
     assert [path.name for path in tmp_path.iterdir()] == ["script.py"]  # An endpoint alone turns no files on.
     assert f"OTLP at {receiver.endpoint.removeprefix('http://')}" in result.stderr
+    assert "  sent " in result.stderr and "  lost " not in result.stderr
 
     roots = [span for span in receiver.spans if span["name"] == "train step"]
     assert [span["ml.loss"] for span in roots] == [1, "NaN", 2, 3, 4]
@@ -98,4 +101,35 @@ def test_a_bad_backend_costs_few_warnings_and_what_was_lost_is_told(tmp_path, re
     result = send(tmp_path, receiver, OTEL_ML_OUT_DIR="run", OTEL_EXPORTER_OTLP_TIMEOUT="1000")
     assert result.stderr.count("cannot send") == (0 if trouble == "hangs" else 2)
     assert "could not be delivered" in result.stderr
+    assert "nothing reached OTLP" in result.stderr and "  sent " not in result.stderr
     assert Recorded(tmp_path / "run").counts == {"train": 5}
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_waits_for_an_exporters_first_request(tmp_path):
+    script = """
+        import os, threading, otel_ml
+        from otel_ml.store import fork_gate
+        from otel_ml.telemetry import stock
+        fork_gate._PATIENCE = 100
+        setting_up, forking, lock = threading.Event(), threading.Event(), threading.Lock()
+
+        def export(exporter, batch):
+            with lock:
+                setting_up.set()
+                forking.wait()
+                sum(range(3_000_000))
+            return True
+
+        stock.export = export
+        otel_ml.init()
+        list(otel_ml.steps(range(1)))
+        setting_up.wait()
+        os.register_at_fork(before=forking.set)
+        if not os.fork():
+            os._exit(lock.locked())
+        assert not os.wait()[1]
+    """
+    python(
+        script, tmp_path, OTEL_TRACES_EXPORTER="console", OTEL_BSP_SCHEDULE_DELAY=50, PYTHONWARNINGS="ignore"
+    )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.metrics.view import View
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -49,7 +50,8 @@ def test_a_global_provider_set_after_import_is_used_until_exit(tmp_path, variabl
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
         provider = TracerProvider()
-        provider.add_span_processor(BatchSpanProcessor(ConsoleSpanExporter(formatter=lambda span: span.name + ";")))
+        exporter = ConsoleSpanExporter(formatter=lambda span: span.name + ";")
+        provider.add_span_processor(BatchSpanProcessor(exporter))
         trace.set_tracer_provider(provider)
         assert trace.get_tracer_provider() is provider
         for _ in otel_ml.steps(range(2)):
@@ -72,3 +74,10 @@ def test_equally_seeded_runs_share_no_ids(record):
 def test_a_wrong_object_is_refused_by_its_key(key):
     with pytest.raises(otel_ml.SettingError, match=f"{key} must be"):
         otel_ml.init(**{key: "yes"})
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_views_beside_the_applications_meter_provider_cost_a_warning(record, warnings_said, own):
+    with record(views=[View(instrument_name="ml.loss")], meter_provider=MeterProvider() if own else None):
+        list(otel_ml.steps(range(3)))
+    assert ["give the Views to that provider" in warning for warning in warnings_said()] == [True] * own
