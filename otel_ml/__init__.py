@@ -36,7 +36,7 @@ _EXPORTS = {
         DEFAULT_COLLECTIONS_FILE_NAME get_path_to_collections get_worker_name_from_collection_file
     """,
     "store.run": "open_run create_trial",
-    "store.files": "FileReader get_collection_files is_s3 list_s3_objects",
+    "store.files": "FileReader get_collection_files is_s3 list_s3_objects load_collections",
     "store.errors": """
         RunError TensorUnavailable TensorUnavailableForStep StepUnavailable StepNotYetAvailable NoMoreData
         RuleEvaluationConditionMet

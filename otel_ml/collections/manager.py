@@ -113,6 +113,8 @@ class CollectionManager:
     def load(
         cls, filename: str | os.PathLike[str], collection_class: type[Collection] = Collection
     ) -> CollectionManager:
+        if "://" in os.fspath(filename):
+            raise ValueError(f"load reads a local file: use otel_ml.load_collections for {filename}")
         with open(filename, "rb") as file:
             return cls.from_json(file.read(), collection_class)
 

@@ -31,7 +31,7 @@ def begin_step(mode: str, iterating: bool = False) -> MarkedStep | None:
     if run is None or (active.compiling is not None and active.compiling()):
         return None
     try:
-        return run.begin(mode, iterating=iterating)
+        return run.begin(mode, iterating)
     except Exception as error:
         contain(error, "beginning a step")
         return None
@@ -40,9 +40,18 @@ def begin_step(mode: str, iterating: bool = False) -> MarkedStep | None:
 def end_step(step: MarkedStep | None, failure: type[BaseException] | None, counts: bool = True) -> None:
     if step is not None:
         try:
-            step.run.end(step, failure, counts=counts)
+            step.run.end(step, failure, counts)
         except Exception as error:
             contain(error, "ending a step")
+
+
+class _Joined:
+    """Stands for a block that began no step: there is no run, or it is inside one of its mode."""
+
+    __slots__ = ("step",)
+
+    def __init__(self, step: MarkedStep | None) -> None:
+        self.step = step
 
 
 class StepMarker:
@@ -52,13 +61,10 @@ class StepMarker:
 
     def __init__(self, mode: str) -> None:
         self._mode = mode
-        self._entered: list[tuple[MarkedStep | None, bool]] = []
+        self._entered: list[MarkedStep | _Joined] = []
 
     def __enter__(self) -> None:
-        step = begin_step(self._mode)
-        self._entered.append(
-            (step, True) if step is not None else (_current() if active.run else None, False)
-        )
+        self._entered.append(begin_step(self._mode) or _Joined(_current() if active.run else None))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
@@ -67,10 +73,10 @@ class StepMarker:
         entry = entered[-1]
         if len(entered) > 1:
             current = _current()
-            entry = next((each for each in entered[::-1] if each[0] is current), entry)
+            entry = next((each for each in entered[::-1] if getattr(each, "step", each) is current), entry)
         entered.remove(entry)
-        if entry[1]:
-            end_step(entry[0], kind)
+        if not isinstance(entry, _Joined):
+            end_step(entry, kind)
 
     def __call__(self, function: Function) -> Function:
         from otel_ml.recording.decorating import around_whole
@@ -108,7 +114,8 @@ class PhaseMarker:
         if step is None or step.end:
             _outside_a_step("phase_begins", self._opening)
         else:
-            step.stamps += (self._opening, now())
+            stamps = step.stamps
+            stamps += (self._opening, now())
 
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None

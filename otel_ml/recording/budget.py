@@ -17,11 +17,11 @@ class Pace:
 
     def __init__(self, *, base: int, share: float, grace: int, guess: int) -> None:
         self._base, self._share, self._grace = base, share, grace
-        self._spent = 0
+        self.spent = 0
         self._recent_cost, self._recent_count = float(guess), 1.0
 
     def charge(self, nanoseconds: int) -> None:
-        self._spent += nanoseconds
+        self.spent += nanoseconds
         self._recent_cost += nanoseconds
 
     def count(self, times: int) -> None:
@@ -36,7 +36,7 @@ class Pace:
     @property
     def free(self) -> int:
         """How many more times fit into the grace."""
-        return max(int((self._grace - self._spent) / self.cost), 0)
+        return max(int((self._grace - self.spent) / self.cost), 0)
 
     def interval(self, step_time: float) -> int:
         interval = self._base

@@ -84,7 +84,7 @@ class Catalog:
             key = use.schedules[mode]
             own = self._own_schedules.get(key)
             schedules.setdefault(key, own.for_mode(mode) if own else None)
-        return Lane(schedules)
+        return Lane(mode, schedules)
 
     def route(self, name: str, home: str) -> tuple[Use, ...]:
         """The collections of a tensor that an adapter found. `home` says what kind of tensor it is."""

@@ -50,7 +50,7 @@ class Turns(Generic[Batch]):
         """End the step, and begin the next with the wait for its batch."""
         previous = self._step
         end_step(previous, None)
-        self._step = step = begin_step(self._mode, iterating=True)
+        self._step = step = begin_step(self._mode, True)
         if step is not None and previous is not None:
             step.start = previous.end
         DATA.__enter__()
@@ -62,8 +62,8 @@ class Turns(Generic[Batch]):
             return
         step.fetching, counts = False, kind not in (StopIteration, StopAsyncIteration)
         try:
-            if counts:
-                step.run.number(step, step.mode)
+            if counts and step.run.recorder.lane(step.mode).number(step):
+                step.run.look_before(step)
         except Exception as error:
             contain(error, "beginning a step")
         if kind is not None:

@@ -7,6 +7,7 @@ import math
 
 from otel_ml.collections import SaveConfigMode
 from otel_ml.recording.budget import SUMMARY_INTERVAL
+from otel_ml.telemetry.step import Step
 
 # A schedule is named after its collection. These two have names that no collection can have.
 RUN = ""  # The user's `save_interval`, or else the budget's.
@@ -17,13 +18,14 @@ _NOT_DUE: frozenset[str] = frozenset()
 
 
 class Lane:
-    def __init__(self, schedules: dict[str, SaveConfigMode | None]) -> None:
+    def __init__(self, mode: str, schedules: dict[str, SaveConfigMode | None]) -> None:
         """None stands for the default schedule."""
-        self._schedules = schedules
+        self.mode, self._schedules = mode, schedules
         self.paced = schedules[RUN] is None
         self.by_hand = False  # The user marks this mode's steps, so adapters do not count them.
-        self.take_number = itertools.count().__next__  # Atomic, unlike `+= 1`.
+        self._take_number = itertools.count().__next__  # Atomic, unlike `+= 1`.
         self.upcoming = 0
+        self.finished: list[Step | bytes] = []
         self.set_interval(SUMMARY_INTERVAL)
 
     def set_interval(self, interval: int) -> None:
@@ -36,6 +38,16 @@ class Lane:
         # A step can be due only if it is listed or a multiple of the stride: the hot path's quick test.
         self.stride, self.listed = math.gcd(*strides), frozenset(listed)
         self.quiet_until = 0  # No step from `upcoming` to just below this is due.
+
+    def number(self, step: Step) -> bool:
+        """Make `step` this mode's next, and say whether it is due."""
+        step.mode = self.mode
+        step.number = number = self._take_number()
+        self.upcoming = number + 1
+        if number % self.stride and number not in self.listed:
+            return False
+        step.due = self.due(number)
+        return bool(step.due)
 
     def look_ahead(self) -> None:
         first = self.upcoming

@@ -378,11 +378,10 @@ class Loop(Places):
             work.add(BATCH_SIZE, samples)
         if host is not None and (mode in (host.mode, TRAIN)):
             host.absorb(work)
-        elif recorder.lane(mode).by_hand:
+        elif (lane := recorder.lane(mode)).by_hand:
             self._discard(work)
         else:
-            recorder.number(work, mode)
-            if work.due and mode != TRAIN and not work.readings:
+            if lane.number(work) and mode != TRAIN and not work.readings:
                 for model in work.models:
                     model.read_weights(work, [(mode, work.due)])
             work.moved = work.scale = None

@@ -43,17 +43,24 @@ class Picker:
         _add_some(picked, (block.flags & FAILED > 0) | _non_finite(block), budget.failed_steps)
         return picked
 
-    def measured(self, block: StepBlock, traced: Mask) -> set[int]:
-        """Step numbers. Each scalar's latest is among them, so one that is saved rarely is not missed."""
-        picked = set(block.steps[traced | self._paced(block, self._budget.points)].tolist())
-        picked.update(block.steps[-1:].tolist() if not block.scalars else ())
-        picked.update(int(steps[-1]) for steps, _ in block.scalars.values())
+    def measured(self, block: StepBlock, traced: Mask) -> Mask:
+        picked: Mask = traced | self._paced(block, self._budget.points)
+        picked[-1:] = True
         return picked
 
     def _paced(self, block: StepBlock, pace: Pace) -> Mask:
         picked: Mask = (block.steps < FIRST_STEPS) | (block.steps % pace.interval(self.step_time) == 0)
         picked[: pace.free] = True
         return picked
+
+
+def telling_steps(block: StepBlock) -> set[int]:
+    """Each scalar's latest step, so that one that is saved rarely is not missed, and its first bad one."""
+    return {
+        int(n)
+        for steps, values in block.scalars.values()
+        for n in (steps[-1], *steps[~np.isfinite(values)][:1])
+    }
 
 
 def _non_finite(block: StepBlock) -> Mask:

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,14 +17,15 @@ from otel_ml.recording.catalog import Catalog
 from otel_ml.recording.folder import Folder
 from otel_ml.recording.lane import Lane
 from otel_ml.recording.options import Options
-from otel_ml.recording.picking import Picker
+from otel_ml.recording.picking import Picker, telling_steps
 from otel_ml.recording.report import Outcome, Tally
 from otel_ml.recording.settling import settle
 from otel_ml.store.table import StepBlock
 from otel_ml.telemetry import instruments
 from otel_ml.telemetry.destinations import Destinations
+from otel_ml.telemetry.rows import pack, unpack
 from otel_ml.telemetry.stamps import now
-from otel_ml.telemetry.step import TRAIN, Afterthought, Step
+from otel_ml.telemetry.step import Afterthought, Step
 from otel_ml.telemetry.table import tabulate
 from otel_ml.telemetry.views import Views
 
@@ -50,36 +51,26 @@ class Pipeline:
             self.destinations.add_folder(self.folder.writer, self.folder.outbox)
         self._pickers: dict[str, Picker] = {}
         self._tally = Tally()
-        self._global_number = self.folder.writer.first_free_step if self.folder else 0
-        self._reserved: int | None = None
         self._hyperparameters: Mapping[str, Any] = {}
         self._dropped: dict[str, int] = {}
         self._recorded = False
 
     def process(
-        self, batch: Sequence[Step], lanes: Mapping[str, Lane], hyperparameters: Mapping[str, Any]
+        self, batches: Mapping[Lane, Sequence[Step | bytes]], hyperparameters: Mapping[str, Any]
     ) -> None:
         self._recorded = True
-        detailed: list[Step] = []
-        for mode, (steps, afterthoughts) in self._sorted(batch).items():
-            block = tabulate(mode, steps, afterthoughts, self._epoch)
-            self._count(mode, block)
-            picker = self._pickers[mode]
-            traced = picker.traced(block)
-            self._trace([steps[row] for row in np.flatnonzero(traced).tolist()])
-            picked = picker.measured(block, traced) | _first_non_finite(block)
-            detailed += [
-                s for s in (*steps, *_merged(afterthoughts)) if s.number in picked or s.due or s.readings
-            ]
+        detailed = [step for lane, batch in batches.items() for step in self._process_mode(lane.mode, batch)]
         for step in sorted(detailed, key=lambda step: step.end):
             self._detail(step)
-        self._pace_summaries(lanes)
+        summarised = any(step.due for step in detailed)
+        for lane in batches:
+            self._pace_summaries(lane)
         if self.folder is not None:
             self.folder.write_collections()
             if hyperparameters != self._hyperparameters:
                 self._hyperparameters = dict(hyperparameters)
                 self.folder.write_hyperparameters(hyperparameters)
-        self.destinations.publish(self.budget.points.charge)
+        self.destinations.publish((self.budget.summaries if summarised else self.budget.points).charge)
 
     def send(self) -> None:
         if self._recorded:
@@ -100,32 +91,26 @@ class Pipeline:
             with suppress(OSError, ValueError, AttributeError):  # The program may have closed stderr.
                 sys.stderr.write("\n".join(lines) + "\n")
 
-    def _sorted(self, batch: Sequence[Step]) -> dict[str, tuple[list[Step], list[Step]]]:
-        """Settle each step and give it its number among all modes; then part them by mode and kind."""
-        by_mode: dict[str, tuple[list[Step], list[Step]]] = {
-            mode: ([], []) for mode in {s.mode for s in batch}
-        }
-        for step in batch:
+    def _process_mode(self, mode: str, batch: Sequence[Step | bytes]) -> list[Step]:
+        """Count and trace one mode's steps, and return those that get points or files of their own."""
+        notable = [step for step in batch if not isinstance(step, bytes)]
+        for step in notable:
             if step.has_values:
                 settle(step, self.catalog)
-            if isinstance(step, Afterthought):
-                step.global_number = step.about.global_number if step.about else self._first_train_number()
-                by_mode[step.mode][1].append(step)
-                continue
-            if step.number == 0 and step.mode == TRAIN:
-                step.global_number = self._first_train_number()
-            else:
-                step.global_number = self._global_number
-                self._global_number += 1
-            by_mode[step.mode][0].append(step)
-        return by_mode
+        afterthoughts = [step for step in notable if not step.counts]
+        steps = [each for each in batch if not isinstance(each, Afterthought)] if afterthoughts else batch
+        rows = [each if isinstance(each, bytes) else pack(each) for each in steps] if notable else steps
+        block = tabulate(mode, cast(Sequence[bytes], rows), notable, self._epoch)
+        self._count(mode, block)
 
-    def _first_train_number(self) -> int:
-        """What is saved before any step belongs to the first train step, which may never come."""
-        if self._reserved is None:
-            self._reserved = self._global_number
-            self._global_number += 1
-        return self._reserved
+        picker = self._pickers[mode]
+        traced = picker.traced(block)
+        self._trace([_as_step(steps[row], mode) for row in np.flatnonzero(traced).tolist()])
+        measured = np.flatnonzero(picker.measured(block, traced)).tolist()
+        numbers = set(block.steps[measured].tolist()) | telling_steps(block)
+        plain = [_as_step(steps[row], mode) for row in measured if isinstance(steps[row], bytes)]
+        others = [step for step in notable if step.counts] + _merged(afterthoughts)
+        return plain + [s for s in others if s.number in numbers or s.due or s.readings or s.error]
 
     def _count(self, mode: str, block: StepBlock) -> None:
         if mode not in self._pickers:
@@ -156,19 +141,20 @@ class Pipeline:
             measuring.measure_tensors(meter, step.mode, due)
             meter.stamp(step.end + self._epoch)
         if summarised:
-            self.destinations.publish(pace.charge)
             if self.folder is not None:
                 self.folder.file(step, step.end + self._epoch, due, pace.charge)
             step.readings = {}  # The latest step is kept around, and its raw tensors must not be.
         pace.charge(time.thread_time_ns() - started)
 
-    def _pace_summaries(self, lanes: Mapping[str, Lane]) -> None:
-        pace = self.budget.summaries
-        for mode, picker in self._pickers.items():
-            if lanes[mode].paced and picker.step_time and not pace.free:
-                interval = pace.interval(picker.step_time)
-                if interval != lanes[mode].interval:
-                    lanes[mode].set_interval(interval)
+    def _pace_summaries(self, lane: Lane) -> None:
+        pace, step_time = self.budget.summaries, self._pickers[lane.mode].step_time
+        if (
+            lane.paced
+            and step_time
+            and not pace.free
+            and (interval := pace.interval(step_time)) != lane.interval
+        ):
+            lane.set_interval(interval)
 
     def _drops(self) -> dict[str, int]:
         return self.destinations.dropped() | ({"files": self.folder.outbox.dropped} if self.folder else {})
@@ -182,6 +168,10 @@ class Pipeline:
         self.destinations.publish(None)
 
 
+def _as_step(step: Step | bytes, mode: str) -> Step:
+    return unpack(step, mode) if isinstance(step, bytes) else step
+
+
 def _merged(afterthoughts: Sequence[Step]) -> list[Step]:
     """One for each step, however many values were saved after it."""
     by_step: dict[int, Step] = {}
@@ -190,7 +180,3 @@ def _merged(afterthoughts: Sequence[Step]) -> list[Step]:
             first.take_values(each)
             first.scalars = first.saved
     return list(by_step.values())
-
-
-def _first_non_finite(block: StepBlock) -> set[int]:
-    return {int(n) for steps, values in block.scalars.values() for n in steps[~np.isfinite(values)][:1]}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections import deque
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from otel_ml._faults import contain
 from otel_ml.recording.lane import RUN, Lane
 from otel_ml.recording.options import Options
+from otel_ml.telemetry.rows import pack
 from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import TRAIN, Afterthought, Reading, Step
 
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
     from otel_ml.recording.catalog import Catalog, Use
     from otel_ml.recording.pipeline import Pipeline
 
-BATCH = 1024
+BATCH = 4096
 TICK_SECONDS = 3.0  # How long a finished step can stay unwritten.
 MAX_WAITING = 256  # Steps that an accelerator may lag behind before we wait for it.
 
@@ -47,7 +49,10 @@ class Recorder:
         self.on_waking: Callable[[], None] = lambda: None
         self.on_failure: Callable[[], None] = lambda: None
         self._pipeline: Pipeline | None = None
-        self._finished: deque[Step] = deque()
+        self._take_global_number = (
+            itertools.count().__next__
+        )  # The run folder numbers steps across all modes.
+        self._reserved: int | None = None
         self._waiting: deque[Step] = deque()
         self._lock = threading.RLock()
         self._drained = 0.0
@@ -69,15 +74,6 @@ class Recorder:
     def lane(self, mode: str) -> Lane:
         return self.lanes.get(mode) or self.lanes.setdefault(mode, self.catalog.lane(mode))
 
-    def number(self, step: Step, mode: str) -> None:
-        """Make `step` the next of its mode."""
-        lane = self.lanes.get(mode) or self.lane(mode)
-        step.mode = mode
-        step.number = number = lane.take_number()
-        lane.upcoming = number + 1
-        if not number % lane.stride or number in lane.listed:
-            step.due = lane.due(number)
-
     def read(
         self, step: Step, found: Iterable[tuple[str, Any, tuple[Use, ...]]], *, settled: bool
     ) -> list[Reading]:
@@ -89,9 +85,13 @@ class Recorder:
         return readings
 
     def afterthought(self) -> Afterthought:
+        """What is saved before any step belongs to the first train step, which may never come."""
         afterthought = Afterthought(now(), self.last)
         if self.last is None:
             afterthought.due = self.lane(TRAIN).due(0)
+            if self._reserved is None:
+                self._reserved = self._take_global_number()
+            afterthought.global_number = self._reserved
         return afterthought
 
     def file_afterthought(self, afterthought: Afterthought) -> None:
@@ -108,28 +108,45 @@ class Recorder:
             self.file_afterthought(afterthought)
 
     def finish(self, step: Step) -> None:
+        if step.has_values or step.due or step.error or step.caller or not step.number or self._waiting:
+            self._finish_notable(step)
+            return
+        self.last = step
+        step.global_number = self._take_global_number()
+        finished = self.lanes[step.mode].finished
+        finished.append(pack(step))
+        if len(finished) >= BATCH:
+            self.drain()
+
+    def _finish_notable(self, step: Step) -> None:
+        lane = self.lanes[step.mode]
         if step.counts:
             self.last = step
+            reserved = self._reserved if step.mode == TRAIN and not step.number else None
+            step.global_number = self._take_global_number() if reserved is None else reserved
         if step.late or self._waiting:
             self._waiting.append(step)
             self._release()
         else:
-            self._finished.append(step)
-        if step.due or step.readings:
-            # The budget must hear of a summary's cost before the next, and raw tensors must not pile up.
-            paced = step.counts and self.lanes[step.mode].paced and RUN in step.due
-            if paced or time.monotonic() - self._drained > 0.05:
-                self.drain()
-        if len(self._finished) >= BATCH:
+            lane.finished.append(step)
+        if step.counts and step.has_values and lane.paced and RUN in step.due:
+            # The budget must hear of a summary's cost before the next, and this early batch is part of it.
+            pace, started = self.pipeline.budget.summaries, time.thread_time_ns()
+            spent = pace.spent
             self.drain()
+            pace.charge(max(time.thread_time_ns() - started - (pace.spent - spent), 0))
+        elif len(lane.finished) >= BATCH or (step.readings and time.monotonic() - self._drained > 0.05):
+            self.drain()  # Raw tensors must not pile up.
 
     def drain(self) -> None:
         """Process every finished step, on the calling thread: another would cost the same CPU and more."""
         with self._lock:
-            batch = [self._finished.popleft() for _ in range(len(self._finished))]
-            if batch and not self._stopped.is_set():
+            batches = {lane: lane.finished[:] for lane in list(self.lanes.values()) if lane.finished}
+            for lane, batch in batches.items():
+                del lane.finished[: len(batch)]  # Other threads may have appended meanwhile.
+            if batches and not self._stopped.is_set():
                 try:
-                    self.pipeline.process(batch, self.lanes, self.hyperparameters)
+                    self.pipeline.process(batches, self.hyperparameters)
                 except Exception as error:
                     contain(error, "processing steps")
             self._drained = time.monotonic()
@@ -173,7 +190,7 @@ class Recorder:
                 except Exception as error:
                     contain(error, "fetching results from the accelerator")
                 finally:
-                    self._finished.append(self._waiting.popleft())
+                    self.lanes[step.mode].finished.append(self._waiting.popleft())
 
     def wake(self) -> Pipeline:
         try:
@@ -187,7 +204,10 @@ class Recorder:
         from otel_ml.recording import reading  # noqa: F401 Imported now, so that no step is charged for it.
         from otel_ml.recording.pipeline import Pipeline
 
-        self._pipeline = pipeline = Pipeline(self.options)
+        pipeline = Pipeline(self.options)
+        if pipeline.folder is not None:
+            self._take_global_number = itertools.count(pipeline.folder.writer.first_free_step).__next__
+        self._pipeline = pipeline
         if pipeline.destinations.shares_traces:
             self.calling_span = pipeline.destinations.calling_span
         ticker = threading.Thread(target=self._tick, args=(pipeline,), name="otel-ml ticker", daemon=True)

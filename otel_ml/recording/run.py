@@ -22,18 +22,25 @@ if TYPE_CHECKING:
 MAX_SCALARS = 10_000
 MAX_NAME = 1000
 
+_current, _make_current = active.step.get, active.step.set
+
 Store = Callable[[Step, float], None]
 
 
 class MarkedStep(Step):
     """A step that the user marked. It has ended once `end` is set."""
 
-    run: Run
-    outer: MarkedStep | None = None  # What was current before it.
     loop: Loop | None = None  # What adapters see inside it.
     iterating = False  # It was begun by `steps`, which cannot always tell when its loop was left.
     fetching = False  # It has no batch yet, and so no number.
     phase_error: type[BaseException] | None = None  # What the last phase to fail failed with.
+
+    def __init__(self, run: Run, outer: MarkedStep | None) -> None:
+        self.run = run
+        self.outer = outer  # What was current before it.
+        self.stamps = []
+        self.end = 0
+        self.start = now()
 
 
 class Run:
@@ -56,52 +63,43 @@ class Run:
         return step.loop
 
     def current(self) -> MarkedStep | None:
-        step = active.step.get()
+        step = _current()
         return step if step is not None and not step.end and step.run is self else None
 
-    def begin(self, mode: str, *, iterating: bool = False) -> MarkedStep | None:
+    def begin(self, mode: str, iterating: bool = False) -> MarkedStep | None:
         """None inside a step of the same mode, so that nothing counts twice."""
-        outer = active.step.get()
-        if outer is not None:
+        recorder, loop, outer = self.recorder, self.loops.thread.loop, _current()
+        if outer is not None and (outer := self.current()) is not None and outer.mode == mode:
+            if not (iterating and outer.iterating):
+                return None
+            self.end(outer, None)
             outer = self.current()
-            if outer is not None and outer.mode == mode:
-                if not (iterating and outer.iterating):
-                    return None
-                self.end(outer, None)
-                outer = self.current()
-        recorder = self.recorder
         lane = recorder.lanes.get(mode) or recorder.lane(mode)
-        loop = self.loops.thread.loop
         lead = loop.hand_over(mode) if loop is not None and outer is None else None
         lane.by_hand = True
-        step = MarkedStep(now())
-        step.run = self
-        if outer is not None:
-            step.outer = outer
+        step = MarkedStep(self, outer)
         if lead is not None:
             self._take_in(step, lead)
         if recorder.calling_span is not None:
             step.caller = recorder.calling_span()
         if iterating:
             step.mode, step.iterating, step.fetching = mode, True, True
-        else:
-            self.number(step, mode)
-        active.step.set(step)
+        elif lane.number(step):
+            self.look_before(step)
+        _make_current(step)
         return step
 
-    def number(self, step: MarkedStep, mode: str) -> None:
-        self.recorder.number(step, mode)
-        if step.due:
-            for watcher in self.recorder.watchers:
-                watcher.step_begins(step)
+    def look_before(self, step: MarkedStep) -> None:
+        for watcher in self.recorder.watchers:
+            watcher.step_begins(step)
 
-    def end(self, step: MarkedStep, error: type[BaseException] | None, *, counts: bool = True) -> None:
+    def end(self, step: MarkedStep, error: type[BaseException] | None, counts: bool = True) -> None:
         if step.end:
             return
         step.end = now()
         outer = step.outer
-        if active.step.get() is step:
-            active.step.set(outer)
+        if _current() is step:
+            _make_current(outer)
         if step.loop is not None:
             step.loop.flush()
             step.loop = None

@@ -28,7 +28,8 @@ class Total:
         self._count = 0
         self._sum: float = 0
         self._min, self._max, self._last = math.inf, -math.inf, 0.0
-        self._buckets = np.zeros(len(stream.bounds) + 1, np.int64)
+        self._bounds = np.array([*stream.bounds, math.inf])
+        self._buckets = np.zeros(len(self._bounds), np.int64)
         self._summaries: list[Summary] = []
 
     def add(self, values: Values | npt.NDArray[np.int64]) -> None:
@@ -36,8 +37,12 @@ class Total:
         self._sum += values.sum().item()
         self._last = values[-1].item()
         if self._stream.form == "explicit":
-            self._min, self._max = min(self._min, values.min().item()), max(self._max, values.max().item())
-            self._buckets += self._binned(values)
+            # Finding the bounds among sorted values is several times faster than each value among the bounds.
+            ordered = np.sort(values)
+            self._min, self._max = min(self._min, ordered[0].item()), max(self._max, ordered[-1].item())
+            below = np.searchsorted(ordered, self._bounds, "right")
+            self._buckets += below
+            self._buckets[1:] -= below[:-1]
         elif self._stream.form == "exponential":
             self._summaries = [merge([*self._summaries, summarize(values)])]
 
@@ -48,7 +53,8 @@ class Total:
             self._sum += summary.mean * summary.count
             self._last = summary.mean
             self._min, self._max = min(self._min, summary.min), max(self._max, summary.max)
-            self._buckets += self._binned(*_midpoints(summary))
+            values, counts = _midpoints(summary)
+            np.add.at(self._buckets, np.searchsorted(self._bounds, values), counts)
 
     def point(self, attributes: Mapping[str, Any], start: int, time: int) -> Point:
         stream = self._stream
@@ -62,10 +68,6 @@ class Total:
         return export.NumberDataPoint(
             attributes, start, time, self._sum if stream.form == "sum" else self._last
         )
-
-    def _binned(self, values: npt.ArrayLike, counts: list[int] | None = None) -> npt.NDArray[np.int64]:
-        indices = np.searchsorted(self._stream.bounds, values)
-        return np.bincount(indices, counts, len(self._buckets)).astype(np.int64)
 
 
 def tensor_point(stream: Stream, summaries: list[Summary], attributes: Mapping[str, Any], time: int) -> Point:

@@ -162,6 +162,6 @@ class Afterthought(Step):
     def __init__(self, at: int, about: Step | None) -> None:
         super().__init__(at)
         self.end = at
-        self.about = about
         if about is not None:
             self.mode, self.number, self.due = about.mode, about.number, about.due
+            self.global_number = about.global_number

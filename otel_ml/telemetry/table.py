@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 import numpy.typing as npt
 
 from otel_ml.collections import as_mode
 from otel_ml.store.table import FAILED, SKIPPED, StepBlock
+from otel_ml.telemetry.rows import HEAD
 from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, intervals, totals
 from otel_ml.telemetry.step import Step
 
 Column = npt.NDArray[np.int64]
 _ABSENT = -1
+_MAX_PATTERNS, _WORTH_A_MATRIX = 8, 8
 
 
-def tabulate(mode: str, steps: Sequence[Step], afterthoughts: Sequence[Step], epoch: int) -> StepBlock:
-    """`epoch` is what turns a stamp into Unix time."""
-    starts = _column([step.start for step in steps])
-    ends = _column([step.end for step in steps])
-    by_code = _phase_columns(steps, starts, ends)
+def tabulate(mode: str, rows: Sequence[bytes], notable: Sequence[Step], epoch: int) -> StepBlock:
+    """`notable` are afterthoughts, and steps with more than times. `epoch` turns a stamp into Unix time."""
+    flat = np.frombuffer(b"".join(rows), np.int64)
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows)) // 8
+    offsets = np.cumsum(lengths) - lengths
+    numbers, global_numbers, starts, ends = (flat[offsets + index] for index in range(HEAD))
+    by_code = _phase_columns(flat, offsets, lengths)
     durations = ends - starts - np.maximum(by_code.pop(PAUSE, 0), 0)
 
     phases: dict[str, Column] = {}
@@ -32,18 +39,20 @@ def tabulate(mode: str, steps: Sequence[Step], afterthoughts: Sequence[Step], ep
             phases[name] = _sum_present(phases[name], column) if name in phases else column
     phases[OTHER] = np.maximum(other, 0)
 
-    flags = np.zeros(len(steps), np.uint8)
-    for row in [row for row, step in enumerate(steps) if step.error or step.skipped]:
-        flags[row] = FAILED * bool(steps[row].error) | SKIPPED * steps[row].skipped
+    flags = np.zeros(len(rows), np.uint8)
+    if flagged := {
+        s.number: FAILED * bool(s.error) | SKIPPED * s.skipped for s in notable if s.error or s.skipped
+    }:
+        flags[:] = [flagged.get(number, 0) for number in numbers.tolist()]
     return StepBlock(
         mode=as_mode(mode),
-        steps=_column([step.number for step in steps]),
-        global_steps=_column([step.global_number for step in steps]),
+        steps=numbers,
+        global_steps=global_numbers,
         starts=starts + epoch,
         durations=durations,
         flags=flags,
         phases=phases,
-        scalars=_scalar_columns([*steps, *afterthoughts]),
+        scalars=_scalar_columns(notable),
     )
 
 
@@ -55,47 +64,50 @@ def _sum_present(one: Column, other: Column) -> Column:
     return np.where((one >= 0) & (other >= 0), one + other, np.maximum(one, other))
 
 
-def _phase_columns(steps: Sequence[Step], starts: Column, ends: Column) -> dict[int, Column]:
-    """Each phase's time in each step. Steps whose phases simply follow one another are done all at once."""
-    flat: list[int] = []
-    lengths = []
-    for step in steps:
-        flat += step.stamps
-        if len(flat) % 4:
-            flat += (
-                PAUSE,
-                0,
-            )  # A phase never closed. This keeps the rows aligned, and fails the check below.
-        lengths.append(len(flat))
-    rows = np.repeat(np.arange(len(steps)), np.diff(_column([0, *lengths])) // 4)
-    codes, opens, closing_codes, closes = _column(flat).reshape(-1, 4).T
+def _phase_columns(flat: Column, offsets: Column, lengths: Column) -> dict[int, Column]:
+    """Each phase's time in each row. Most steps repeat a pattern, and those are done all at once."""
+    columns: defaultdict[int, Column] = defaultdict(lambda: np.full(len(offsets), _ABSENT, np.int64))
 
-    earliest = starts[rows]
-    follows = np.flatnonzero(rows[1:] == rows[:-1])
-    earliest[follows + 1] = closes[follows]
-    tangled = np.zeros(len(steps), bool)
-    tangled[rows[(codes != ~closing_codes) | (codes < 0) | (opens < earliest) | (closes > ends[rows])]] = True
+    def values(row: int) -> list[int]:
+        return flat[offsets[row] : offsets[row] + lengths[row]].tolist()  # type: ignore[no-any-return]
 
-    columns = {}
-    plain = ~tangled[rows]
-    lasted = closes - opens
-    for code in np.flatnonzero(np.bincount(codes[plain])).tolist():
-        chosen = plain & (codes == code)
-        where = rows[chosen]
-        columns[code] = np.full(len(steps), _ABSENT, np.int64)
-        columns[code][where] = np.bincount(where, lasted[chosen])[where]
-    for row in np.flatnonzero(tangled).tolist():
-        step = steps[row]
-        for code, total in totals(intervals(step.stamps, step.start, step.end)).items():
-            if code not in columns:
-                columns[code] = np.full(len(steps), _ABSENT, np.int64)
+    left = lengths > HEAD
+    for attempt in range(_MAX_PATTERNS):
+        candidates = np.flatnonzero(left)
+        if len(candidates) < _WORTH_A_MATRIX:
+            break
+        pattern = values(candidates[len(candidates) * (attempt + 1) // (_MAX_PATTERNS + 1)])
+        codes = pattern[HEAD::4]
+        if min(codes) >= 0 and [~code for code in codes] == pattern[HEAD + 2 :: 4]:
+            alike = left & (lengths == len(pattern))
+            matrix = (flat if alike.all() else flat[np.repeat(alike, lengths)]).reshape(-1, len(pattern))
+            fits, lasted = _follow(matrix.T, pattern)
+            rows = np.flatnonzero(alike)[fits]
+            left[rows] = False
+            for code in dict.fromkeys(codes) if len(rows) else ():
+                occurrences = [each for own, each in zip(codes, lasted, strict=True) if own == code]
+                columns[code][rows] = reduce(np.add, occurrences)[fits]
+    for row in np.flatnonzero(left).tolist():
+        _, _, start, end, *stamps = values(row)
+        for code, total in totals(intervals(stamps, start, end)).items():
             columns[code][row] = total
-    return columns
+    return dict(columns)
+
+
+def _follow(fields: Column, pattern: list[int]) -> tuple[npt.NDArray[np.bool_], list[Column]]:
+    """Which rows have the pattern's phases, one after another within the step; and how long each took."""
+    fits = np.ones(fields.shape[1], bool)
+    for index in range(HEAD, len(pattern), 2):
+        fits &= fields[index] == pattern[index]
+    gaps = [later - earlier for earlier, later in pairwise([fields[2], *fields[HEAD + 1 :: 2], fields[3]])]
+    for gap in gaps:
+        fits &= gap >= 0
+    return fits, gaps[1::2]
 
 
 def _scalar_columns(steps: Sequence[Step]) -> dict[str, tuple[Column, npt.NDArray[np.float64]]]:
     gathered: dict[str, tuple[list[int], list[float]]] = {}
-    for step in [step for step in steps if step.scalars]:
+    for step in steps:
         for name, value in step.scalars.items():
             if name not in gathered:
                 gathered[name] = [], []

@@ -8,6 +8,7 @@ import pytest
 import otel_ml
 from otel_ml.recording import api, budget, run
 from otel_ml.recording.budget import Pace
+from otel_ml.telemetry.spans import Replayer
 
 
 @pytest.fixture
@@ -25,6 +26,8 @@ def clock(monkeypatch):
     monkeypatch.setattr(run, "now", lambda: clock.at)
     monkeypatch.setattr(api, "now", lambda: clock.at)
     monkeypatch.setattr(time, "thread_time_ns", clock.cpu)
+    replay = Replayer.replay
+    monkeypatch.setattr(Replayer, "replay", lambda *arguments: (clock.cpu(), replay(*arguments)))
     monkeypatch.setattr(budget, "_run_queue_wait", lambda: 0)
     return clock
 
@@ -66,8 +69,8 @@ def test_fast_steps_are_thinned_but_all_counted_and_the_odd_ones_traced(record, 
         loop(clock, 30_000, 10e-6, special)
     traced = recorded.traced()
     assert traced[:20] == list(range(20)) and {15_001, 17_001} <= set(traced)
-    assert len(traced) < 3000 and len([n for n in traced if n > 17_000 and n % 2]) <= 20
-    late = [number for number in recorded.run.tensor("w").steps() if number > 10_000]
+    assert len(traced) < 300 and len([n for n in traced if n > 17_000 and n % 2]) <= 20
+    late = [number for number in recorded.run.tensor("w").steps() if number > 22_000]
     assert len(late) < 5 and all(number % 3200 == 0 for number in late)
     assert recorded.numbers("loss") == list(range(30_000))
     assert recorded.points("ml.step.duration")[-1]["count"] == "30000"

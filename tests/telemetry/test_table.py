@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from otel_ml.telemetry import stamps
 from otel_ml.telemetry.instruments import DURATION_BOUNDS
+from otel_ml.telemetry.rows import pack
 from otel_ml.telemetry.step import Step
 from otel_ml.telemetry.table import tabulate
 
@@ -34,10 +35,11 @@ def moment_by_moment(step):
 
 @given(st.lists(st.tuples(phases, st.booleans()), min_size=1, max_size=4))
 def test_every_moment_of_a_step_is_counted_once(described):
+    described *= 9  # Steps of one pattern are done together.
     steps = [step_of(marked) for marked, _ in described]
     for step, (_, left_open) in zip(steps, described, strict=True):
         step.stamps += (stamps.DATA, 20) * left_open
-    block = tabulate("train", steps, [], 0)
+    block = tabulate("train", [*map(pack, steps)], [], 0)
     for row, step in enumerate(steps):
         expected = moment_by_moment(step)
         assert block.durations[row] == 40 - expected.pop("", 0)
@@ -51,7 +53,7 @@ def test_a_step_with_very_many_phases_keeps_their_totals_in_bounded_memory():
         step.stamp(stamps.BACKWARD, at + 3, at + 8)
     step.end = 500_000
     assert len(step.stamps) <= stamps.MAX_STAMPS
-    block = tabulate("train", [step], [], 0)
+    block = tabulate("train", [pack(step)], [], 0)
     assert {name: column[0] for name, column in block.phases.items()} == {
         "forward": 150_000,
         "backward": 250_000,

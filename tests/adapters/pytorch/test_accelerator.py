@@ -1,4 +1,4 @@
-"""The accelerator's path. A simulated device checks its logic anywhere; a real one is used if there is one."""
+"""The accelerator's path: its logic on a simulated device, and on a real one if there is one."""
 
 import time
 

@@ -63,9 +63,9 @@ def test_attaching_and_detaching_around_a_compiled_model_recompiles_nothing(reco
 
 
 def test_many_modules_with_graph_breaks_do_not_hit_the_recompile_limit(tmp_path):
+    body = "x = x + {0}\n  graph_break()\n  return x * self.bias"
     source = "\n".join(
-        f"class Layer{n}(nn.Linear):\n def forward(self, x):\n  x = x + {n}\n  graph_break()\n  return x * self.bias"
-        for n in range(12)
+        f"class Layer{n}(nn.Linear):\n def forward(self, x):\n  {body.format(n)}" for n in range(12)
     )
     script = f"""
         import torch
@@ -74,7 +74,8 @@ def test_many_modules_with_graph_breaks_do_not_hit_the_recompile_limit(tmp_path)
         from torch._dynamo.testing import CompileCounter
         exec({source!r})
         backend = CompileCounter()
-        model = torch.compile(nn.Sequential(*[globals()[f"Layer{{n}}"](2, 2) for n in range(12)]), backend=backend)
+        layers = [globals()[f"Layer{{n}}"](2, 2) for n in range(12)]
+        model = torch.compile(nn.Sequential(*layers), backend=backend)
         for _ in range(3):
             model(torch.ones(1, 2)).sum().backward()
         print(backend.frame_count)
