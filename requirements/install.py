@@ -8,12 +8,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "otel-ml"  # As in tests/tools.py.
 OWN_VERSION = "{}.{}".format(*sys.version_info)
 SEAWEEDFS = "4.18"
+JAEGER = "github.com/jaegertracing/jaeger/cmd/jaeger@v1.75.0"
+PROMETHEUS = "github.com/prometheus/prometheus/cmd/prometheus@v0.316.0"
 SMDEBUG_PYTHONS = ("3.11", "3.10", "3.12")  # Those for which its NumPy has wheels.
 
 
@@ -30,8 +33,8 @@ def answer(*command):
     return result.stdout.strip() if result.returncode == 0 else None
 
 
-def run(*command):
-    if subprocess.run(command).returncode:
+def run(*command, **options):
+    if subprocess.run(command, **options).returncode:
         raise Failure(f"`{' '.join(map(str, command))}` failed")
 
 
@@ -105,10 +108,37 @@ def seaweedfs(folder):
     run(conda, "create", "--yes", "--quiet", "--prefix", folder, *channel, f"seaweedfs=={SEAWEEDFS}")
 
 
-def tools():
-    """Each is tried, whatever became of the other."""
+def build_with_go(folder, package, *flags):
+    path = package.partition("@")[0]
+    program, built = folder / "bin" / path.rpartition("/")[2], folder / "built-from"
+    if program.exists() and built.exists() and built.read_text() == package:
+        return
+    if shutil.which("go") is None:
+        raise Failure("it needs Go on the PATH")
+    print(f"Building {package} in {folder}; this takes some minutes, once", flush=True)
+    with tempfile.TemporaryDirectory() as module:
+        run("go", "mod", "init", "tools", cwd=module, capture_output=True)
+        run("go", "get", "-tool", package, cwd=module)
+        lean = ("-gcflags=all=-dwarf=false", "-ldflags=-s -w")  # No debugging information: a faster build.
+        run("go", "build", *lean, *flags, "-o", program, path, cwd=module)
+    built.write_text(package)
+
+
+def jaeger(folder):
+    build_with_go(folder, JAEGER)
+
+
+def prometheus(folder):
+    build_with_go(folder, PROMETHEUS, "-tags=remove_all_sd")
+
+
+TOOLS = {install.__name__: install for install in (smdebug, seaweedfs, jaeger, prometheus)}
+
+
+def tools(names):
+    """Each is tried, whatever became of the others."""
     failures = []
-    for install in (smdebug, seaweedfs):
+    for install in map(TOOLS.get, names or TOOLS):
         folder = CACHE / install.__name__
         new = not folder.exists()
         try:
@@ -124,7 +154,9 @@ def tools():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    commands.add_parser("tools", help="real smdebug and SeaweedFS").set_defaults(action=tools)
+    command = commands.add_parser("tools", help="the programs that the tests run against")
+    command.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(TOOLS)}; all by default")
+    command.set_defaults(action=tools)
     command = commands.add_parser("environment", help=environment.__doc__)
     command.add_argument("folder", type=Path)
     command.add_argument("requirements", type=Path)

@@ -14,6 +14,7 @@ from otel_ml.store.folder import check_name
 _BINARY = getattr(os, "O_BINARY", 0)
 _READ = os.O_RDONLY | _BINARY
 _WRITE = os.O_WRONLY | os.O_CREAT | _BINARY | getattr(os, "O_NOFOLLOW", 0)
+_JOINED_BYTES = 1 << 20
 _ALLOCATED_ON_TRUST = 1 << 20
 _MAX_REMEMBERED = 1 << 16
 
@@ -131,7 +132,10 @@ class DiskFolder:
         try:
             return os.open(path, _WRITE | flags, 0o666)
         except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            try:
+                os.mkdir(os.path.dirname(path))
+            except OSError:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
             return os.open(path, _WRITE | flags, 0o666)
 
     def _scan(self, directory: str) -> list[os.DirEntry[str]]:
@@ -200,5 +204,9 @@ def _read(descriptor: int, start: int, length: int) -> bytes:
 
 
 def _write(descriptor: int, pieces: Sequence[Buffer]) -> None:
-    with open(descriptor, "wb", buffering=1 << 16, closefd=False) as file:
-        file.writelines(pieces)  # type: ignore[arg-type]
+    """In few system calls: each one hands the GIL to the training thread and has to win it back."""
+    small = sum(map(len, pieces)) <= _JOINED_BYTES
+    for piece in [b"".join(pieces)] if small else pieces:  # type: ignore[arg-type]
+        view = memoryview(piece)  # type: ignore[arg-type]
+        while view:
+            view = view[os.write(descriptor, view) :]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +12,25 @@ from otel_ml.tensors._sources import is_tensor
 from otel_ml.tensors._summarize import span_finder
 from otel_ml.tensors.summary import Summary
 
+_TYPES = {kind: np.dtype(kind).str for kind in "efd"}
+
 
 class Glance(NamedTuple):
     shape: tuple[int, ...]
     summary: Summary | None
     values: NDArray[Any] | None
+
+
+class _Memory:
+    """Lets NumPy copy from an address. `Tensor.numpy` would forbid resizing the tensor for good."""
+
+    def __init__(self, address: int, shape: tuple[int, ...], kind: str) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": shape,
+            "typestr": _TYPES[kind],
+            "data": (address, True),
+        }
 
 
 def glance(array: Any, *, summary: bool, values: bool) -> Glance | None:
@@ -29,6 +42,5 @@ def glance(array: Any, *, summary: bool, values: bool) -> Glance | None:
     if values:
         if kind == "H" or not array.is_contiguous():
             return None
-        copy = np.empty(shape, kind)
-        ctypes.memmove(copy.__array_interface__["data"][0], address, copy.nbytes)
+        copy = np.array(_Memory(address, shape, kind), order="C")
     return Glance(shape, _host.summarize_spans((span,)) if summary else None, copy)
