@@ -4,12 +4,12 @@ INSTALL := $(PYTHON) requirements/install.py
 BIN := .venv/bin
 DEMO := otel-ml-runs/demo
 BENCHMARKS := summarize marking saving reading soak overhead
-FLOOR_TESTS := $(addprefix tests/,cli collections_ exporters recording settings store telemetry)
+FLOOR_TESTS := $(addprefix tests/,backends cli collections_ exporters recording settings store telemetry)
 
 # The set-up is redone when one of these changes.
 SET_UP := $(wildcard requirements/*.* otel_ml/*/*.c otel_ml/*/*.h) pyproject.toml hatch_build.py otel_ml_startup.pth
 
-.PHONY: demo test test-floor lint tools optional-tools bench
+.PHONY: demo test test-floor lint tools optional-tools backends bench
 .NOTPARALLEL:
 
 demo: .venv/demo.stamp
@@ -31,12 +31,19 @@ lint: .venv/dev.stamp
 bench: .venv/dev.stamp tools
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; done
 
-# Real smdebug and an S3 server, in the user's cache folder.
-tools:
-	@$(INSTALL) tools
+# Jaeger, Prometheus and a Collector on loopback, until Ctrl-C.
+backends:
+	@$(INSTALL) tools jaeger prometheus
+	@$(INSTALL) tools jaeger_ui || echo "Jaeger will have its API, but no web pages."
+	@$(PYTHON) exporters/backends/serve.py
 
+# Real smdebug, an S3 server, Jaeger and Prometheus, in the user's cache folder.
+tools:
+	@$(INSTALL) tools smdebug seaweedfs jaeger prometheus
+
+# Those that install within a minute.
 optional-tools:
-	@$(INSTALL) tools || { test -z "$$CI" && echo "The tests that need it will be skipped."; }
+	@$(INSTALL) tools smdebug seaweedfs || { test -z "$$CI" && echo "The tests that need it will be skipped."; }
 
 .venv/%.stamp: $(SET_UP)
 	$(INSTALL) environment .venv requirements/$*.txt

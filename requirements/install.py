@@ -15,6 +15,7 @@ HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "otel-ml"  # As in tests/tools.py.
 OWN_VERSION = "{}.{}".format(*sys.version_info)
 SEAWEEDFS = "4.18"
+JAEGER_UI = "1.31"
 JAEGER = "github.com/jaegertracing/jaeger/cmd/jaeger@v1.75.0"
 PROMETHEUS = "github.com/prometheus/prometheus/cmd/prometheus@v0.316.0"
 SMDEBUG_PYTHONS = ("3.11", "3.10", "3.12")  # Those for which its NumPy has wheels.
@@ -96,16 +97,25 @@ def smdebug(folder):
     run(make_environment(folder, python), "-m", "pip", "install", "--quiet", "-r", requirements)
 
 
-def seaweedfs(folder):
-    if (folder / "bin" / "weed").exists() and any(folder.glob(f"conda-meta/seaweedfs-{SEAWEEDFS}-*.json")):
+def install_with_conda(folder, package, version, program):
+    if (folder / "bin" / program).exists() and any(folder.glob(f"conda-meta/{package}-{version}*.json")):
         return
     conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
     if conda is None:
         raise Failure("it needs micromamba, mamba or conda on the PATH")
-    print(f"Installing SeaweedFS in {folder}", flush=True)
+    print(f"Installing {package} in {folder}", flush=True)
     shutil.rmtree(folder, ignore_errors=True)
     channel = ("--override-channels", "--channel", "conda-forge")
-    run(conda, "create", "--yes", "--quiet", "--prefix", folder, *channel, f"seaweedfs=={SEAWEEDFS}")
+    run(conda, "create", "--yes", "--quiet", "--prefix", folder, *channel, f"{package}={version}")
+
+
+def seaweedfs(folder):
+    install_with_conda(folder, "seaweedfs", SEAWEEDFS, "weed")
+
+
+def jaeger_ui(folder):
+    """Jaeger's Go module has no web pages. This older query service has, and reads the new store."""
+    install_with_conda(folder, "jaeger-query", JAEGER_UI, "jaeger-query")
 
 
 def build_with_go(folder, package, *flags):
@@ -132,11 +142,13 @@ def prometheus(folder):
     build_with_go(folder, PROMETHEUS, "-tags=remove_all_sd")
 
 
-TOOLS = {install.__name__: install for install in (smdebug, seaweedfs, jaeger, prometheus)}
+TOOLS = {install.__name__: install for install in (smdebug, seaweedfs, jaeger, prometheus, jaeger_ui)}
 
 
 def tools(names):
     """Each is tried, whatever became of the others."""
+    if unknown := set(names) - set(TOOLS):
+        raise Failure(f"{min(unknown)} is not one of {', '.join(TOOLS)}")
     failures = []
     for install in map(TOOLS.get, names or TOOLS):
         folder = CACHE / install.__name__

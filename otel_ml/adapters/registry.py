@@ -9,10 +9,15 @@ from otel_ml._faults import contain, warn_once
 from otel_ml.adapters.base import Adapter
 from otel_ml.adapters.imports import ImportWatcher
 from otel_ml.recording.run import Run
+from otel_ml.settings import Settings
 
 # By the module whose import brings each one in, which is also its name in OTEL_ML_DISABLED_ADAPTERS.
-_ADAPTERS = {"torch": ("otel_ml.adapters.pytorch.adapter", "PyTorchAdapter")}
+ADAPTERS = {"torch": ("otel_ml.adapters.pytorch.adapter", "PyTorchAdapter")}
 _ALIASES = {"pytorch": "torch"}
+
+
+def is_disabled(module: str, settings: Settings) -> bool:
+    return module in {_ALIASES.get(name, name) for name in settings.disabled_adapters}
 
 
 class Adapters:
@@ -23,17 +28,14 @@ class Adapters:
 
     def start(self) -> None:
         options = self._run.recorder.options
-        disabled = {_ALIASES.get(name, name) for name in options.settings.disabled_adapters}
-        for module in _ADAPTERS:
-            instrument = options.instrument and module not in disabled
+        for module in ADAPTERS:
+            instrument = options.instrument and not is_disabled(module, options.settings)
             self._watcher.when_imported(module, partial(self._add, module, instrument))
 
     def watch(self, model: object, name: str | None) -> None:
         if not any(adapter.watch(model, name) for adapter in self._adapters):
             kind = type(model).__name__
-            warn_once(
-                ("watch", kind), f"a {kind} cannot be watched: it is no model of {', '.join(_ADAPTERS)}"
-            )
+            warn_once(("watch", kind), f"a {kind} cannot be watched: it is no model of {', '.join(ADAPTERS)}")
 
     def stop(self) -> None:
         self._watcher.stop()
@@ -44,7 +46,7 @@ class Adapters:
         """An adapter that does not instrument still serves `watch` and `save_scalar`."""
         adapter = None
         try:
-            path, name = _ADAPTERS[module]
+            path, name = ADAPTERS[module]
             adapter = getattr(import_module(path), name)(self._run)
             self._adapters.append(adapter)
             if instrument:

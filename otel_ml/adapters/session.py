@@ -90,6 +90,7 @@ def init(
     quiet: bool | None = None,
     disabled_adapters: str | Iterable[str] | None = None,
     upload_timeout: float | None = None,
+    max_series: int | None = None,
     views: Iterable[View] | None = None,
     tracer_provider: TracerProvider | None = None,
     meter_provider: MeterProvider | None = None,
@@ -111,6 +112,7 @@ def init(
         quiet: Print no summary at the end.
         disabled_adapters: Frameworks to leave alone, such as `pytorch`.
         upload_timeout: Seconds that the end of the run waits for S3.
+        max_series: The most metric series that tensors and scalars may make.
         views: OpenTelemetry Views, to rename, merge, rescale or drop metrics. Not for your own provider.
         tracer_provider: Used for spans in place of the global one or a private one. Never shut down.
         meter_provider: Likewise for metrics.
@@ -131,6 +133,7 @@ def init(
         "quiet": quiet,
         "disabled_adapters": disabled_adapters,
         "upload_timeout": upload_timeout,
+        "max_series": max_series,
     }
     settings = resolve(arguments)
     options = Options(

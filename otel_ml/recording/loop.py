@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
 
 from otel_ml.recording import verdicts
 from otel_ml.recording.passes import Model, Pass, Source, Updater, joined
 from otel_ml.recording.places import Places
-from otel_ml.telemetry.stamps import CHECKPOINT, DATA, OPTIMIZER, PAUSE
-from otel_ml.telemetry.step import BATCH_SIZE, EVAL, TRAIN, Reading
-
-if TYPE_CHECKING:
-    pass
+from otel_ml.telemetry.stamps import BACKWARD, CHECKPOINT, DATA, FORWARD, OPTIMIZER, PAUSE
+from otel_ml.telemetry.step import BATCH_SIZE, EVAL, TOKENS, TRAIN, Reading
 
 MAX_UNDECIDED = 1024  # Passes that may wait for a verdict,
 MAX_UNDECIDED_NS = 60 * 10**9  # and for how long.
@@ -23,7 +19,16 @@ _MAX_SITES, _MAX_ZIPPED = 1000, 8
 class Loop(Places):
     """One thread's loop; or, with a `host`, what happens inside one step that is marked by hand."""
 
-    # What the adapter reports. Forward, backward and update are announced first, and stamped after.
+    # What the adapter reports. Each phase is announced first, and stamped after.
+
+    def wait_begins(self, code: int, at: int, source: Source | None = None) -> None:
+        """For a batch from `source`, a loader that starts, or a checkpoint."""
+        self.waits_for = code
+        if source is not None and self.recorder.nesting is not None and self._host is None:
+            self.waits_since, self.waits_on = at, source
+            self.recorder.nesting.enter_loop(self)
+        elif code == DATA:
+            self.waits_since, self.waits_on = at, None
 
     def opened(self, start: int, end: int) -> None:
         """A run through a loader began."""
@@ -40,6 +45,9 @@ class Loop(Places):
         if work is None or (work.worked and not self.updating):
             work = self._begin(start, source)
         self.stamp(work, code, start, end)
+        if self.ahead is not None:
+            work.take_values(self.ahead)
+            self.ahead = None
         if source is not None:
             # Batches from several loaders go in together. Of those from one, only the last is at hand.
             zipped = work.fed and work.source is not source and len(work.sizes) < _MAX_ZIPPED
@@ -49,7 +57,10 @@ class Loop(Places):
         return work
 
     def exhausted(self, start: int, end: int, source: Source) -> None:
-        source.exhausted = True
+        source.exhausted, self.waits_for = True, 0
+        if self.ahead is not None:
+            self.recorder.salvage(self.ahead)
+            self.ahead = None
         latest = self.latest
         if latest is None:
             return
@@ -70,6 +81,9 @@ class Loop(Places):
                 work.source, work.fetches, work.parts = ahead.source, ahead.fetches - 1, ahead.parts
         if not work.models:
             work.site, work.unseen = site, False
+            if self.recorder.nesting is not None and self._host is None and (learns or work.fed):
+                self.recorder.nesting.enter_loop(self)
+        self.waits_for = FORWARD
         if model not in work.models:
             work.models += (model,)
         if graph and model not in work.taught and model.trainable():
@@ -81,7 +95,7 @@ class Loop(Places):
 
     def backward(self, at: int) -> Pass:
         before = self.pending[-1] if self.pending else self.done
-        work = self.work or self._begin(at, None)
+        work, self.waits_for = self.work or self._begin(at, None), BACKWARD
         if self._held:
             work = self._claim_held(work)
         if not work.models and before is not None and not work.fetches:
@@ -157,6 +171,8 @@ class Loop(Places):
         for name, value in undone.saved.items():
             lead.save(name, value)
         lead.keep(each for each in undone.readings.values() if each.settled or each.by_hand)
+        for span in undone.live:
+            lead.go_live(span)
         lead.late = [late for late in undone.late if not late.is_scalar]
         if work is None or not work.fetches:
             lead.source, lead.fetches, lead.sizes = undone.source, min(undone.fetches, 1), undone.sizes[-1:]
@@ -183,6 +199,7 @@ class Loop(Places):
             self.flush()
 
     def stamp(self, work: Pass, code: int, start: int, end: int) -> None:
+        self.waits_for = 0
         if self._between is not None and work is self.latest:
             work.absorb(self._between)
             self._between = None
@@ -192,7 +209,7 @@ class Loop(Places):
 
     def aside(self, code: int, start: int, end: int) -> None:
         """A checkpoint, or a phase that is marked by hand, outside any step that is."""
-        latest = self.latest
+        latest, self.waits_for = self.latest, 0
         if latest is not None and latest.end > start:  # It was put around work that we saw.
             latest.start = min(latest.start, max(start, latest.since or start))
         elif latest is None or not self._continues(latest, code):
@@ -261,8 +278,10 @@ class Loop(Places):
                 previous.until = work.start
             else:
                 work.since = previous.end
-        if self.recorder.calling_span is not None:
-            work.caller = self.recorder.calling_span()
+        if self.recorder.last is None:
+            self.recorder.look_for_providers()
+        if self.recorder.nesting is not None:
+            work.caller = self.recorder.nesting.calling_span()
         if not self.updating:
             if self.pending:
                 self._check_pending()
@@ -376,6 +395,8 @@ class Loop(Places):
         host, recorder = self._host, self.recorder
         if samples := work.samples:
             work.add(BATCH_SIZE, samples)
+        if work.tokens:
+            work.add(TOKENS, work.tokens)
         if host is not None and (mode in (host.mode, TRAIN)):
             host.absorb(work)
         elif (lane := recorder.lane(mode)).by_hand:

@@ -9,10 +9,13 @@ import numpy as np
 from otel_ml.recording.catalog import Catalog, Use
 from otel_ml.store.table import StepBlock
 from otel_ml.telemetry import instruments
+from otel_ml.telemetry.aggregation import Examples
 from otel_ml.telemetry.meters import Meter
-from otel_ml.telemetry.step import BATCH_SIZE, LOSS, Reading, Step
+from otel_ml.telemetry.step import BATCH_SIZE, LOSS, TOKENS, Reading, Step
 
 Due = Sequence[tuple[Reading, Use]]
+
+_COUNTED = {BATCH_SIZE: instruments.SAMPLES, TOKENS: instruments.TOKENS}
 
 
 def due_readings(step: Step, catalog: Catalog) -> Iterator[tuple[Reading, Use]]:
@@ -39,18 +42,22 @@ def reductions(reading: Reading, use: Use) -> dict[str, float]:
     }
 
 
-def measure_block(meter: Meter, mode: str, block: StepBlock) -> None:
-    """Histograms and counters, which count every step."""
+def measure_block(meter: Meter, mode: str, block: StepBlock, examples: Examples) -> None:
+    """Histograms and counters, which count every step. `examples` are by row."""
     if len(block.steps):
-        meter.record(instruments.STEP_DURATION, (mode,), block.durations / 1e9)
+        meter.record(instruments.STEP_DURATION, (mode,), block.durations / 1e9, examples)
         for phase, column in block.phases.items():
-            meter.record(instruments.PHASE_DURATION, (mode, phase), column[column >= 0] / 1e9)
+            present, own = column >= 0, examples
+            if examples and not present.all():
+                places = np.cumsum(present) - 1
+                own = {int(places[row]): example for row, example in examples.items() if present[row]}
+            meter.record(instruments.PHASE_DURATION, (mode, phase), column[present] / 1e9, own)
     for name, (_, values) in block.scalars.items():
         finite = np.isfinite(values)
         if not finite.all():
             meter.record(instruments.NON_FINITE, (mode, name, None), np.array([np.count_nonzero(~finite)]))
-        if name == BATCH_SIZE:
-            meter.record(instruments.SAMPLES, (mode,), np.array([int(values[finite].clip(0, 2**40).sum())]))
+        if name in _COUNTED:
+            meter.record(_COUNTED[name], (mode,), np.array([int(values[finite].clip(0, 2**40).sum())]))
 
 
 def measure_scalars(meter: Meter, step: Step) -> None:

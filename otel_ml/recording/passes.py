@@ -63,6 +63,7 @@ class Pass(Step):
     fetches = 0
     parts = 0  # How many things the batch holds.
     labelled = False  # More of them than the model was given.
+    tokens = 0
 
     models: tuple[Model, ...] = ()
     taught: tuple[Model, ...] = ()  # Those that can get gradients from it, unlike a teacher.
@@ -139,6 +140,8 @@ class Pass(Step):
         if same_batch and not (self.fetches or self.trains) and later.sizes:
             self.sizes = []  # The pass that trains knows best.
         self.sizes += [each for each in later.sizes if each[0] or not (same_batch and self.sizes)]
+        if later.tokens and (later.fetches or not (same_batch and self.tokens)):
+            self.tokens += later.tokens
         self.fetches += later.fetches
         self.source = later.source or self.source
         self.learns |= later.learns

@@ -43,6 +43,13 @@ class Picker:
         _add_some(picked, (block.flags & FAILED > 0) | _non_finite(block), budget.failed_steps)
         return picked
 
+    def ahead(self, number: int) -> bool:
+        """Whether a step that has yet to run is sure to be traced."""
+        if self._trace_interval is not None:
+            return number % self._trace_interval == 0
+        pace = self._budget.traces
+        return number < max(FIRST_STEPS, pace.free) or number % pace.interval(self.step_time) == 0
+
     def measured(self, block: StepBlock, traced: Mask) -> Mask:
         picked: Mask = traced | self._paced(block, self._budget.points)
         picked[-1:] = True

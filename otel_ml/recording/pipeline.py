@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -16,48 +16,58 @@ from otel_ml.recording.budget import Budget
 from otel_ml.recording.catalog import Catalog
 from otel_ml.recording.folder import Folder
 from otel_ml.recording.lane import Lane
-from otel_ml.recording.options import Options
 from otel_ml.recording.picking import Picker, telling_steps
 from otel_ml.recording.report import Outcome, Tally
 from otel_ml.recording.settling import settle
+from otel_ml.recording.vitals import Vitals
 from otel_ml.store.table import StepBlock
-from otel_ml.telemetry import instruments
+from otel_ml.telemetry.aggregation import Example, Examples
 from otel_ml.telemetry.destinations import Destinations
+from otel_ml.telemetry.meters import Meter
 from otel_ml.telemetry.rows import pack, unpack
+from otel_ml.telemetry.sending import variables
 from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import Afterthought, Step
 from otel_ml.telemetry.table import tabulate
 from otel_ml.telemetry.views import Views
 
+if TYPE_CHECKING:
+    from otel_ml.recording.recorder import Activity, Recorder
+
 
 class Pipeline:
     """Not thread-safe: the recorder lets one thread in at a time."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, options = recorder, recorder.options
         self._settings, self._identity = settings, identity = options.settings, options.origin.settle()
         self._epoch = time.time_ns() - now()
         views = Views(options.views)
         self.budget = Budget()
-        self.catalog = Catalog(settings, dropped=lambda instrument: not views.streams(instrument))
+        providers: Any = {"traces": options.tracer_provider, "metrics": options.meter_provider}
         self.destinations = Destinations(
-            identity, self._epoch, views, options.tracer_provider, options.meter_provider
+            identity, self._epoch, views, providers, settings.max_series, recorder
         )
+        self.catalog = Catalog(settings, dropped=lambda instrument: not views.streams(instrument))
         if options.views and self.destinations.shares_metrics:
             warn_once("views", "views= cannot apply to your MeterProvider: give the Views to that provider")
         self.ended_on: str | None = None  # The type of the exception that ends the program.
         self.folder: Folder | None = None
         if settings.out_dir or self.destinations.wants_folder:
             self.folder = Folder(options, self.catalog)
-            self.destinations.add_folder(self.folder.writer, self.folder.outbox)
+            self.destinations.number_attempt_by(self.folder.writer)
         self._pickers: dict[str, Picker] = {}
         self._tally = Tally()
         self._hyperparameters: Mapping[str, Any] = {}
-        self._dropped: dict[str, int] = {}
+        self._vitals = Vitals()
+        self._exemplars = variables.text("OTEL_METRICS_EXEMPLAR_FILTER").lower() != "always_off"
         self._recorded = False
 
     def process(
         self, batches: Mapping[Lane, Sequence[Step | bytes]], hyperparameters: Mapping[str, Any]
     ) -> None:
+        if self.folder is not None and not self._recorded:  # Not sooner, or a heartbeat would make it.
+            self.destinations.add_folder(self.folder.writer, self.folder.outbox)
         self._recorded = True
         detailed = [step for lane, batch in batches.items() for step in self._process_mode(lane.mode, batch)]
         for step in sorted(detailed, key=lambda step: step.end):
@@ -72,14 +82,20 @@ class Pipeline:
                 self.folder.write_hyperparameters(hyperparameters)
         self.destinations.publish((self.budget.summaries if summarised else self.budget.points).charge)
 
+    def picks_ahead(self, mode: str, number: int) -> bool:
+        return self._picker(mode).ahead(number)
+
     def send(self) -> None:
-        if self._recorded:
-            self._count_dropped()
-            self.destinations.send()
+        if (activity := self._recorder.program.activity()) is not None:
+            self._send(activity)
 
     def close(self) -> None:
-        self._count_dropped()
-        self.destinations.close()
+        try:
+            if self._recorded:
+                self._send(None)
+        finally:
+            self._vitals.close()
+            self.destinations.close()
         if self.folder is not None:
             self.folder.close()
         if self._recorded and self._identity.first and not self._settings.quiet:
@@ -101,33 +117,45 @@ class Pipeline:
         steps = [each for each in batch if not isinstance(each, Afterthought)] if afterthoughts else batch
         rows = [each if isinstance(each, bytes) else pack(each) for each in steps] if notable else steps
         block = tabulate(mode, cast(Sequence[bytes], rows), notable, self._epoch)
-        self._count(mode, block)
 
-        picker = self._pickers[mode]
+        picker = self._picker(mode)
+        picker.observe(block)
         traced = picker.traced(block)
-        self._trace([_as_step(steps[row], mode) for row in np.flatnonzero(traced).tolist()])
+        if live := [step.number for step in notable if step.live]:
+            traced |= np.isin(block.steps, live)
+        examples = self._trace({row: _as_step(steps[row], mode) for row in np.flatnonzero(traced).tolist()})
+        self._count(mode, block, examples)
         measured = np.flatnonzero(picker.measured(block, traced)).tolist()
         numbers = set(block.steps[measured].tolist()) | telling_steps(block)
         plain = [_as_step(steps[row], mode) for row in measured if isinstance(steps[row], bytes)]
         others = [step for step in notable if step.counts] + _merged(afterthoughts)
         return plain + [s for s in others if s.number in numbers or s.due or s.readings or s.error]
 
-    def _count(self, mode: str, block: StepBlock) -> None:
-        if mode not in self._pickers:
-            self._pickers[mode] = Picker(self.budget, self._settings.trace_interval)
-        self._pickers[mode].observe(block)
+    def _picker(self, mode: str) -> Picker:
+        return self._pickers.get(mode) or self._pickers.setdefault(
+            mode, Picker(self.budget, self._settings.trace_interval)
+        )
+
+    def _count(self, mode: str, block: StepBlock, examples: Examples) -> None:
         self._tally.add_block(mode, block)
         for meter in self.destinations.meters:
-            measuring.measure_block(meter, mode, block)
+            measuring.measure_block(meter, mode, block, examples)
         if self.folder is not None:
             self.folder.append(block)
 
-    def _trace(self, steps: list[Step]) -> None:
-        if steps:
-            pace, started = self.budget.traces, time.thread_time_ns()
-            pace.count(len(steps))
-            self.destinations.trace(steps, pace.charge)
-            pace.charge(time.thread_time_ns() - started)
+    def _trace(self, steps: dict[int, Step]) -> Examples:
+        """Takes steps, and returns the spans of those that were sampled, by row."""
+        if not steps:
+            return {}
+        pace, started = self.budget.traces, time.thread_time_ns()
+        pace.count(len(steps))
+        spans = self.destinations.trace(list(steps.values()), pace.charge)
+        pace.charge(time.thread_time_ns() - started)
+        return {
+            row: Example(span, step.end + self._epoch)
+            for (row, step), span in zip(steps.items(), spans, strict=False)
+            if span.trace_flags.sampled and self._exemplars
+        }
 
     def _detail(self, step: Step) -> None:
         """One step's points and files."""
@@ -159,13 +187,17 @@ class Pipeline:
     def _drops(self) -> dict[str, int]:
         return self.destinations.dropped() | ({"files": self.folder.outbox.dropped} if self.folder else {})
 
-    def _count_dropped(self) -> None:
-        for signal, total in self._drops().items():
-            if new := total - self._dropped.get(signal, 0):
-                self._dropped[signal] = total
-                for meter in self.destinations.meters:
-                    meter.record(instruments.DROPPED, (signal,), np.array([new]))
-        self.destinations.publish(None)
+    def _send(self, activity: Activity | None) -> None:
+        """With no `activity`, for the last time."""
+
+        def measure(meters: list[Meter]) -> None:
+            if meters:
+                accelerators = [each for read in self._recorder.accelerators for each in read()]
+                left_out = max(len(meter.cap.left_out) for meter in self.destinations.meters)
+                self._vitals.measure(meters, activity, accelerators, self._drops() | {"series": left_out})
+
+        self._vitals.count_pauses(self.destinations.meters)
+        self.destinations.send(measure, everything=activity is None)
 
 
 def _as_step(step: Step | bytes, mode: str) -> Step:

@@ -12,12 +12,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from otel_ml.recording.passes import Habits, Model, Pass
+from otel_ml.recording.passes import Habits, Model, Pass, Source
+from otel_ml.telemetry.stamps import OPTIMIZER
 from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN, Step
 
 if TYPE_CHECKING:
     from otel_ml.recording.catalog import Look
     from otel_ml.recording.recorder import Recorder
+    from otel_ml.telemetry.doorway import Doorway
 
 
 class Places:
@@ -37,6 +39,31 @@ class Places:
         self._between: Pass | None = None  # Phases that came after a pass, and may be the next one's.
         self._moves = 0
         self.update_starts = 0
+
+        # What the program is inside of, for the heartbeat and for the application's spans.
+        self.waits_for = 0  # A phase's code.
+        self.waits_since = 0
+        self.waits_on: Source | None = None
+        self.ahead: Step | None = None  # Stands in for the pass that a batch on its way will begin.
+        self.doorway: Doorway | None = None
+
+    @property
+    def phase(self) -> int | None:
+        if self.open_phases:
+            return self.open_phases[-1][0]
+        return self.waits_for or (OPTIMIZER if self.updating else None)
+
+    @property
+    def last_end(self) -> int:
+        """Of the steps that are over, but not yet handed to the recorder."""
+        done, held = self.done, [each for each in self._held[-1:] if not each.learns]
+        return max(0 if done is None else done.updated_at, *(each.end for each in held), 0)
+
+    def steps_before(self, piece: Step, mode: str) -> int:
+        """How many of them are likely to be of `mode`, and numbered before the step that `piece` is of."""
+        if mode == TRAIN:
+            return int(self.done is not None and self.done is not piece)
+        return len(self._held)
 
     def look(self, work: Pass, *, first_of_step: bool = False, after_done: bool = False) -> Look:
         """With `first_of_step`, only steps that would begin with this pass; with `after_done`, not `done`."""

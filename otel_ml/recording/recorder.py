@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from otel_ml._faults import contain
 from otel_ml.recording.lane import RUN, Lane
@@ -18,10 +18,10 @@ from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import TRAIN, Afterthought, Reading, Step
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import SpanContext
-
     from otel_ml.recording.catalog import Catalog, Use
+    from otel_ml.recording.nesting import Nesting
     from otel_ml.recording.pipeline import Pipeline
+    from otel_ml.telemetry.system import Accelerator
 
 BATCH = 4096
 TICK_SECONDS = 3.0  # How long a finished step can stay unwritten.
@@ -36,22 +36,35 @@ class Watcher(Protocol):
     def step_ends(self, step: Step) -> None: ...
 
 
+class Activity(NamedTuple):
+    phase: str
+    last_end: int  # Of any step, or 0.
+
+
+class Program(Protocol):
+    """What the recorder cannot tell from finished steps."""
+
+    def activity(self) -> Activity | None: ...
+
+    def settle_loop(self) -> None:
+        """The calling thread's loop is over."""
+
+
 class Recorder:
     """Thread-safe. It imports nothing heavy and starts no thread until there is something to record."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, program: Program) -> None:
+        self.options, self.program = options, program
         self.lanes: dict[str, Lane] = {}
         self.last: Step | None = None
         self.hyperparameters: dict[str, Any] = dict(options.settings.hyperparameters)
         self.watchers: list[Watcher] = []
-        self.calling_span: Callable[[], SpanContext | None] | None = None
+        self.accelerators: list[Callable[[], list[Accelerator]]] = []  # Adapters add to this.
+        self.nesting: Nesting | None = None  # Set if spans go to the application's provider.
         self.on_waking: Callable[[], None] = lambda: None
         self.on_failure: Callable[[], None] = lambda: None
         self._pipeline: Pipeline | None = None
-        self._take_global_number = (
-            itertools.count().__next__
-        )  # The run folder numbers steps across all modes.
+        self._take_global_number = itertools.count().__next__  # The run folder numbers all modes together.
         self._reserved: int | None = None
         self._waiting: deque[Step] = deque()
         self._lock = threading.RLock()
@@ -100,6 +113,8 @@ class Recorder:
 
     def salvage(self, step: Step) -> None:
         """It turned out to be no step, but what the user saved in it is kept."""
+        if step.live:
+            self.pipeline.destinations.abandon_live(step.live, now())
         if step.has_values:
             afterthought = self.afterthought()
             afterthought.saved, afterthought.late = step.saved, step.late
@@ -146,10 +161,35 @@ class Recorder:
                 del lane.finished[: len(batch)]  # Other threads may have appended meanwhile.
             if batches and not self._stopped.is_set():
                 try:
+                    self.look_for_providers()
                     self.pipeline.process(batches, self.hyperparameters)
                 except Exception as error:
                     contain(error, "processing steps")
             self._drained = time.monotonic()
+
+    def look_for_providers(self) -> None:
+        with self._lock:
+            destinations = self.pipeline.destinations
+            destinations.look_for_providers()
+            if destinations.shares_traces and self.nesting is None:
+                from otel_ml.recording.nesting import Nesting
+
+                self.nesting = Nesting(self)
+
+    def tick(self) -> None:
+        """Process what has finished, and send what is due."""
+        with self._lock:
+            if not self._stopped.is_set():
+                self.drain()
+                self.pipeline.send()
+
+    def catch_up(self, final: bool) -> None:
+        """Return once the application's providers have everything."""
+        if final:
+            self.program.settle_loop()
+        self._release(everything=True)
+        self.tick()
+        self.pipeline.destinations.wait_for_application()
 
     def flush(self) -> None:
         """Return once the run folder has everything up to the last finished step."""
@@ -204,12 +244,11 @@ class Recorder:
         from otel_ml.recording import reading  # noqa: F401 Imported now, so that no step is charged for it.
         from otel_ml.recording.pipeline import Pipeline
 
-        pipeline = Pipeline(self.options)
+        pipeline = Pipeline(self)
         if pipeline.folder is not None:
             self._take_global_number = itertools.count(pipeline.folder.writer.first_free_step).__next__
         self._pipeline = pipeline
-        if pipeline.destinations.shares_traces:
-            self.calling_span = pipeline.destinations.calling_span
+        self.look_for_providers()
         ticker = threading.Thread(target=self._tick, args=(pipeline,), name="otel-ml ticker", daemon=True)
         with suppress(RuntimeError):  # No thread can start while the interpreter exits.
             ticker.start()
@@ -220,9 +259,6 @@ class Recorder:
     def _tick(self, pipeline: Pipeline) -> None:
         while not self._stopped.wait(max(min(TICK_SECONDS, pipeline.destinations.seconds), 0.05)):
             try:
-                with self._lock:
-                    if not self._stopped.is_set():
-                        self.drain()
-                        pipeline.send()
+                self.tick()
             except Exception as error:
                 contain(error, "sending telemetry")

@@ -12,12 +12,13 @@ from otel_ml.recording.loop import Loop
 from otel_ml.recording.loops import Loops
 from otel_ml.recording.options import Options
 from otel_ml.recording.passes import Pass, Source
-from otel_ml.recording.recorder import Recorder
-from otel_ml.telemetry.stamps import PAUSE, PHASE_NAMES, now
+from otel_ml.recording.recorder import Activity, Recorder
+from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, innermost_open, now
 from otel_ml.telemetry.step import Afterthought, Step
 
 if TYPE_CHECKING:
     from otel_ml.recording.catalog import Look, Use
+    from otel_ml.telemetry.doorway import Doorway
 
 MAX_SCALARS = 10_000
 MAX_NAME = 1000
@@ -31,6 +32,7 @@ class MarkedStep(Step):
     """A step that the user marked. It has ended once `end` is set."""
 
     loop: Loop | None = None  # What adapters see inside it.
+    doorway: Doorway | None = None
     iterating = False  # It was begun by `steps`, which cannot always tell when its loop was left.
     fetching = False  # It has no batch yet, and so no number.
     phase_error: type[BaseException] | None = None  # What the last phase to fail failed with.
@@ -45,13 +47,14 @@ class MarkedStep(Step):
 
 class Run:
     def __init__(self, options: Options) -> None:
-        self.recorder = Recorder(options)
+        self.recorder = Recorder(options, self)
         self.loops = Loops(self.recorder)
         # Adapters add to this: functions that read their framework's scalars without waiting for a device.
         self.scalar_readers: list[Callable[[Step, Any, Store], bool]] = []
         self._scalar_names: set[str] = set()
         self._history: dict[tuple[str, str], tuple[int | None, int]] = {}  # When last read, and last offered.
         self._last_source: Source | None = None
+        self._newest: MarkedStep | None = None  # Of any thread or task.
 
     def loop(self) -> Loop:
         """Where an adapter reports what it sees."""
@@ -77,11 +80,14 @@ class Run:
         lane = recorder.lanes.get(mode) or recorder.lane(mode)
         lead = loop.hand_over(mode) if loop is not None and outer is None else None
         lane.by_hand = True
-        step = MarkedStep(self, outer)
+        self._newest = step = MarkedStep(self, outer)
         if lead is not None:
             self._take_in(step, lead)
-        if recorder.calling_span is not None:
-            step.caller = recorder.calling_span()
+        if recorder.last is None:
+            recorder.look_for_providers()
+        if recorder.nesting is not None:
+            step.mode = mode
+            recorder.nesting.enter_step(step, lane.upcoming)
         if iterating:
             step.mode, step.iterating, step.fetching = mode, True, True
         elif lane.number(step):
@@ -100,6 +106,11 @@ class Run:
         outer = step.outer
         if _current() is step:
             _make_current(outer)
+        if outer is not None:
+            self._newest = outer
+        if step.doorway is not None:
+            step.doorway.leave()
+            step.doorway = None
         if step.loop is not None:
             step.loop.flush()
             step.loop = None
@@ -223,6 +234,21 @@ class Run:
             return step
         loop = self.loops.thread.loop
         return (loop.latest if loop is not None else None) or self.recorder.afterthought()
+
+    def activity(self) -> Activity | None:
+        """Called from another thread. None while no step has begun."""
+        step, last = self._newest, self.recorder.last
+        last_end = 0 if last is None else last.end
+        if step is not None and not step.end:
+            code = innermost_open(step.stamps) or getattr(step.loop, "phase", None)
+            return Activity(PHASE_NAMES[code] if code else OTHER, last_end)
+        if (found := self.loops.activity()) is not None:
+            return found._replace(last_end=max(found.last_end, last_end))
+        return None if last is None else Activity(OTHER, last_end)
+
+    def settle_loop(self) -> None:
+        if (loop := self.loops.thread.loop) is not None:
+            loop.flush()
 
     def close(self) -> None:
         try:

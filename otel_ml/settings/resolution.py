@@ -24,6 +24,7 @@ _PARSERS: dict[str, Callable[[Given], Any]] = {
     "disabled_adapters": values.adapters,
     "quiet": values.boolean,
     "upload_timeout": values.seconds,
+    "max_series": values.interval,
 }
 _ARGUMENTS = (*_PARSERS, "collections", "save_interval", "config")
 _VARIABLES = {
@@ -48,6 +49,7 @@ class Settings:
     disabled_adapters: frozenset[str] = frozenset()
     quiet: bool = False
     upload_timeout: float = 30.0
+    max_series: int = 20_000
     sources: dict[str, str] = field(default_factory=dict, compare=False)
 
 

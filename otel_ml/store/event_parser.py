@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import struct
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,11 +18,12 @@ from otel_ml.store import tfrecord
 from otel_ml.store.errors import DamagedData
 from otel_ml.store.events import DTYPES
 from otel_ml.store.limits import MAX_TEXT_BYTES, checked_shape
-from otel_ml.store.protobuf import BYTES, FIXED32, VARINT, read_fields, read_varint
+from otel_ml.store.protobuf import BYTES, FIXED32, FIXED64, VARINT, read_fields, read_varint
 from otel_ml.store.window import Window
 
 # Each is `field number << 3 | wire type`.
 _STEP, _SUMMARY, _SEAL = 2 << 3 | VARINT, 5 << 3 | BYTES, 1000 << 3 | FIXED32
+_TIME = 1 << 3 | FIXED64
 _VALUE = _NAME = _PLUGIN = 1 << 3 | BYTES
 _TENSOR, _METADATA = 8 << 3 | BYTES, 9 << 3 | BYTES
 _DTYPE = _SIZE = 1 << 3 | VARINT
@@ -77,6 +79,15 @@ def parse(record: bytes) -> list[Event]:
         data = _load(record, origin, form)
         events.append(Event(form.name, step, data, mode, step if mode_step is None else mode_step))
     return events
+
+
+def parse_time(record: bytes) -> int:
+    """When a framed record was written, in Unix nanoseconds. Writers put that first."""
+    _locate(record)
+    key, seconds = struct.unpack_from("<Bd", record.ljust(tfrecord.HEADER_SIZE + 9), tfrecord.HEADER_SIZE)
+    if key != _TIME or not 0 < seconds < 2**32:
+        raise DamagedData("a record has no time")
+    return int(seconds * 1e9)
 
 
 def scan(file: Window, on_damage: Callable[[DamagedData], None]) -> Iterator[tuple[Event, int, int]]:

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from otel_ml.collections import Collection, CollectionManager
-from otel_ml.store import attempts, layout
-from otel_ml.store.catalog import Catalog
+from otel_ml.store import attempts, event_parser, layout
+from otel_ml.store.catalog import Catalog, Entry
 from otel_ml.store.errors import InvalidWorker, UnsupportedVersion
 from otel_ml.store.files import parse_collections
 from otel_ml.store.folder import Folder
@@ -53,6 +53,16 @@ class Attempt:
             self.collections()
         number = self.manifest.get("num_workers", self._manager.meta.get("num_workers"))
         return number if isinstance(number, int) and number > 0 else 1
+
+    def written_at(self, entry: Entry) -> int | None:
+        """In Unix nanoseconds, by the first record of the step that is whole."""
+        spans = entry.contents.spans
+        for offset, size in sorted(zip(spans[::2], spans[1::2], strict=True)):
+            try:
+                return event_parser.parse_time(self.source.folder.read_range(entry.event_file, offset, size))
+            except DAMAGE as error:
+                self.source.damaged(entry.event_file, error)
+        return None
 
     def refresh(self) -> None:
         self._collections_listing.update(self._read_collections, force=True)

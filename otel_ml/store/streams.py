@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -36,8 +36,10 @@ class Streams:
         """The size of each, by its name."""
         return self._segments.get((worker, stream), {})
 
-    def documents(self, worker: str, stream: str) -> Iterator[dict[str, Any]]:
-        """The whole lines of a stream of JSON."""
+    def documents(
+        self, worker: str, stream: str, on_read: Callable[[int], object] = int
+    ) -> Iterator[dict[str, Any]]:
+        """The whole lines of a stream of JSON. `on_read` is told each one's bytes."""
         for name, size in self.segments(worker, stream).items():
             file, start = Window(self.source.folder, name, size), 0
             try:
@@ -46,6 +48,7 @@ class Streams:
                         yield load_json(file.read(start, min(end - start, MAX_JSON_BYTES + 1)))
                     except DamagedData as error:
                         self.source.damaged(name, error)
+                    on_read(end + 1 - start)
                     start = end + 1
                 self.check_end(name, start, size)
             except DAMAGE as error:

@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+from opentelemetry.sdk import metrics as sdk
 from opentelemetry.sdk.metrics import export
+from opentelemetry.trace import SpanContext
 
 from otel_ml.telemetry.views import Stream
-from otel_ml.tensors import Summary, merge, summarize
+from otel_ml.tensors import Buckets, Summary, merge, summarize
 
 Point = export.NumberDataPoint | export.HistogramDataPoint | export.ExponentialHistogramDataPoint
 Values = npt.NDArray[np.float64]
 
 # Also for snapshots, each with a start time of its own: Prometheus refuses delta, or sums it up.
 _CUMULATIVE = export.AggregationTemporality.CUMULATIVE
+_MIN_SCALE = -4  # Prometheus refuses a whole request for one point below it.
+_HAS_EXEMPLARS = hasattr(sdk, "Exemplar")  # From OpenTelemetry 1.28 on.
+
+
+class Example(NamedTuple):
+    """The span of one measurement."""
+
+    span: SpanContext
+    time: int
+
+
+Examples = Mapping[int, Example]  # By the measurement's place in its array.
+NO_EXAMPLES: Examples = MappingProxyType({})
 
 
 class Total:
@@ -31,8 +49,12 @@ class Total:
         self._bounds = np.array([*stream.bounds, math.inf])
         self._buckets = np.zeros(len(self._bounds), np.int64)
         self._summaries: list[Summary] = []
+        self._examples: dict[int, tuple[float, Example]] = {}  # Each bucket's latest.
 
-    def add(self, values: Values | npt.NDArray[np.int64]) -> None:
+    def add(self, values: Values | npt.NDArray[np.int64], examples: Examples = NO_EXAMPLES) -> None:
+        for index, example in examples.items():
+            value, bounds = values[index].item(), self._stream.bounds
+            self._examples[bisect_left(bounds, value) if bounds else math.frexp(value)[1]] = value, example
         self._count += len(values)
         self._sum += values.sum().item()
         self._last = values[-1].item()
@@ -59,15 +81,49 @@ class Total:
     def point(self, attributes: Mapping[str, Any], start: int, time: int) -> Point:
         stream = self._stream
         if stream.form == "exponential":
-            return exponential_point(stream, merge(self._summaries), attributes, start, time)
+            return self._illustrated(
+                exponential_point(stream, merge(self._summaries), attributes, start, time)
+            )
         if stream.form == "explicit":
             buckets = self._buckets.tolist()
-            return export.HistogramDataPoint(
-                attributes, start, time, self._count, self._sum, buckets, stream.bounds, self._min, self._max
-            )
+            figures = self._count, self._sum, buckets, stream.bounds, self._min, self._max
+            return self._illustrated(export.HistogramDataPoint(attributes, start, time, *figures))
         return export.NumberDataPoint(
             attributes, start, time, self._sum if stream.form == "sum" else self._last
         )
+
+    def _illustrated(self, point: Point) -> Point:
+        if not (self._examples and _HAS_EXEMPLARS):
+            return point
+        exemplars = [
+            sdk.Exemplar({}, value, time, span.span_id, span.trace_id)
+            for _, (value, (span, time)) in sorted(self._examples.items())
+        ]
+        return replace(point, exemplars=exemplars)
+
+
+def zero_point(point: Point, time: int) -> Point:
+    """A total as it was before anything was added."""
+    head = point.attributes, point.start_time_unix_nano, time
+    unknown: Any = None
+    if isinstance(point, export.NumberDataPoint):
+        return export.NumberDataPoint(*head, type(point.value)(0))
+    if isinstance(point, export.HistogramDataPoint):
+        counts = [0] * len(point.bucket_counts)
+        return export.HistogramDataPoint(*head, 0, 0.0, counts, point.explicit_bounds, unknown, unknown)
+    empty = export.Buckets(0, [])
+    return export.ExponentialHistogramDataPoint(
+        *head, 0, 0.0, point.scale, 0, empty, empty, 0, unknown, unknown
+    )
+
+
+def quantiles(point: Any, fractions: Sequence[float]) -> list[float]:
+    """Of an exponential histogram point."""
+    if not point.count:
+        return [math.nan] * len(fractions)
+    signs = (Buckets(each.offset, each.bucket_counts) for each in (point.positive, point.negative))
+    summary = Summary(point.count, point.min, point.max, 0, 0, 0, point.zero_count, 0, 0, point.scale, *signs)  # type: ignore[arg-type]
+    return [summary.quantile(fraction) for fraction in fractions]
 
 
 def tensor_point(stream: Stream, summaries: list[Summary], attributes: Mapping[str, Any], time: int) -> Point:
@@ -84,7 +140,8 @@ def tensor_point(stream: Stream, summaries: list[Summary], attributes: Mapping[s
 def exponential_point(
     stream: Stream, summary: Summary, attributes: Mapping[str, Any], start: int, time: int
 ) -> Point:
-    summary = summary.fit(stream.max_scale, stream.max_size)
+    fitted = summary.fit(stream.max_scale, stream.max_size)
+    summary = fitted if fitted.scale >= _MIN_SCALE else summary.downscale(min(summary.scale, _MIN_SCALE))
     total: Any = summary.mean * summary.count
     extremes: Any = (summary.min, summary.max) if summary.count else (None, None)
     return export.ExponentialHistogramDataPoint(

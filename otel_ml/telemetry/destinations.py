@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import math
-import os
-import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from opentelemetry import metrics, trace
-from opentelemetry.sdk.metrics.export import MetricExporter, MetricsData, ResourceMetrics, ScopeMetrics
-from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import Span, SpanContext
 
 from otel_ml._faults import warn_once
-from otel_ml._version import __version__
-from otel_ml.store.fork_gate import Gate
 from otel_ml.store.launch import Identity
-from otel_ml.telemetry import names, stock
-from otel_ml.telemetry.aggregation import as_metrics
-from otel_ml.telemetry.meters import ApplicationMeter, Meter, PointMeter
-from otel_ml.telemetry.outbox import Outbox
+from otel_ml.telemetry import application, names, private, resource
+from otel_ml.telemetry.application import ApplicationMeter
+from otel_ml.telemetry.meters import Meter, PointMeter
+from otel_ml.telemetry.outbox import Charge, Outbox
+from otel_ml.telemetry.sending import stock, variables
+from otel_ml.telemetry.sending.channels import QUEUE, Channel, FolderChannel, PushChannel, ScrapeChannel
+from otel_ml.telemetry.sending.variables import FOLDER, OTLP, SCRAPE, SIGNALS, Signal
 from otel_ml.telemetry.spans import Replayer
 from otel_ml.telemetry.step import Step
 from otel_ml.telemetry.views import Views
@@ -33,62 +29,15 @@ from otel_ml.telemetry.views import Views
 if TYPE_CHECKING:
     from otel_ml.store.writer import RunWriter
 
-Charge = Callable[[int], None]
-
 EXIT_SECONDS = 2.5  # For all backends together. With our own last work, exit stays under 3 s.
-_BATCH = {"traces": 512, "metrics": 1000}  # A request stays under gRPC's 4 MiB.
-_QUEUE = {"traces": 16_384, "metrics": 131_072}
-_POINT_BYTES = 500  # Roughly, for the run folder's queue, which counts bytes.
-_GATES = {"traces": Gate(), "metrics": Gate()}  # One each, so that neither waits for the other's backend.
-_APPLICATION = "the application's providers"
 
 
-@dataclass
-class _Channel:
-    """Gathers one exporter's spans or points, since a request costs as much CPU as a hundred of them."""
+class Feeder(Protocol):
+    """What a destination calls when it is asked for news. Any thread may."""
 
-    signal: stock.Signal
-    exporter: Any
-    outbox: Outbox
-    seconds: float
-    package: Callable[[list[Any]], object]
-    destination: str | None = None  # None for the run folder.
+    def tick(self) -> None: ...
 
-    def __post_init__(self) -> None:
-        self._items: list[Any] = []
-        self._sent = time.monotonic()
-        self._charge: Charge | None = None
-        self._connected = False
-        self.local = self.destination is None
-        self.delivered = False
-
-    def add(self, items: list[Any], charge: Charge | None) -> None:
-        self._items += items
-        self._charge = charge if items else self._charge
-        if self.local or len(self._items) >= _BATCH[self.signal]:
-            self.send()
-
-    def due(self) -> bool:
-        return time.monotonic() - self._sent >= self.seconds
-
-    def restart(self) -> None:
-        self._sent = time.monotonic()
-
-    def send(self) -> None:
-        items, self._items, length = self._items, [], _BATCH[self.signal]
-        for batch in (items[i : i + length] for i in range(0, len(items), length)):
-            size = len(batch) * (_POINT_BYTES if self.local else 1)
-            self.outbox.put(partial(self._export, batch), items=len(batch), size=size, charge=self._charge)
-
-    def _export(self, batch: list[Any]) -> object:
-        if self.local:
-            return self.exporter.export(self.package(batch))
-        data = self.package(batch)
-        with nullcontext() if self._connected else _GATES[self.signal].closed():
-            self._connected = True
-            delivered = stock.export(self.exporter, data)
-        self.delivered |= delivered
-        return delivered
+    def catch_up(self, final: bool) -> None: ...
 
 
 class _Collect(SpanProcessor):
@@ -100,55 +49,47 @@ class _Collect(SpanProcessor):
 
 
 class Destinations:
-    """Not thread-safe. The application's providers are used and never shut down."""
+    """Not thread-safe, but for `begin_live`."""
 
     def __init__(
-        self, identity: Identity, epoch: int, views: Views, tracer_provider: Any, meter_provider: Any
+        self,
+        identity: Identity,
+        epoch: int,
+        views: Views,
+        providers: dict[Signal, Any],
+        max_series: int,
+        feeder: Feeder,
     ) -> None:
-        self._resource = _resource(identity)
-        self._ranked = identity.world_size > 1
+        self._identity, self._epoch, self._views = identity, epoch, views
+        self._max_series, self._feeder = max_series, feeder
+        providers = {signal: providers[signal] or application.global_provider(signal) for signal in SIGNALS}
+        self._resource = resource.of_process(identity, private.resource_of(providers["metrics"]))
         self._unclaimed: RunWriter | None = None
-        self._channels: list[_Channel] = []
-        self._outboxes: list[tuple[stock.Signal, Outbox]] = []
-        self.described: list[str] = []
+        self._channels: list[Channel] = []
+        self._retired: list[Channel] = []
         self._collected = _Collect()
-        private = TracerProvider(resource=self._resource, shutdown_on_exit=False)
-        private.add_span_processor(self._collected)
-        self._replayer = Replayer(private, identity, epoch)
-        common = {names.RUN_ID: identity.run_id, names.RANK: identity.rank}
-        self._points = PointMeter(views, common, time.time_ns())
-        self._points.time = 0
-        self.meters: list[Meter] = []
+        own_provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
+        own_provider.add_span_processor(self._collected)
+        self._replayer = Replayer(own_provider, identity, epoch)
+        self._common = {names.RUN_ID: identity.run_id, names.RANK: identity.rank}
+        self._points = PointMeter(views, self._common, time.time_ns(), max_series)
 
-        self._application_tracer: tuple[Replayer, Outbox] | None = None
-        if provider := tracer_provider or _global_provider("traces"):
-            outbox = self._outbox("traces", _APPLICATION)
-            self._application_tracer = Replayer(provider, identity, epoch), outbox
-        else:
-            self._add_stock("traces")
+        self._application: dict[Signal, Outbox] = {}
+        self._application_tracer: Replayer | None = None
         self._application_meter: ApplicationMeter | None = None
-        if provider := meter_provider or _global_provider("metrics"):
-            outbox = self._outbox("metrics", _APPLICATION)
-            self._application_meter = ApplicationMeter(provider, common, outbox)
-            self.meters.append(self._application_meter)
-        else:
-            self._add_stock("metrics")
+        self._undo: list[Callable[[], None]] = []
+        for signal, provider in providers.items():
+            # The API cannot take a tensor's histogram, so those go to the same backend by our own exporter.
+            if not provider or signal == "metrics":
+                self._add_stock(signal, only=OTLP if provider else None)
+            if provider:
+                self._adopt(signal, provider)
 
     @property
     def wants_folder(self) -> bool:
         """Whether the variables ask for the run folder, or nothing else was asked for."""
-        return not self.described or stock.FOLDER in stock.exporter_names("traces") + stock.exporter_names(
-            "metrics"
-        )
-
-    def add_folder(self, writer: RunWriter, outbox: Outbox) -> None:
-        self._unclaimed = writer if self._ranked else None  # A lone process's launch is never reused.
-        for signal in ("traces", "metrics"):
-            self._add(signal, stock.exporter_class(signal, stock.FOLDER)(writer=writer), outbox)
-
-    def calling_span(self) -> trace.SpanContext | None:
-        context = trace.get_current_span().get_span_context()
-        return context if context.is_valid else None
+        listed = any(FOLDER in variables.exporter_names(signal) for signal in SIGNALS)
+        return listed or not (self._channels or self._application)
 
     @property
     def shares_traces(self) -> bool:
@@ -158,63 +99,159 @@ class Destinations:
     def shares_metrics(self) -> bool:
         return self._application_meter is not None
 
-    def trace(self, steps: Sequence[Step], charge: Charge) -> None:
+    @property
+    def meters(self) -> list[Meter]:
+        return self._meters(self._of("metrics"))
+
+    @property
+    def seconds(self) -> float:
+        """How often `send` should be called."""
+        return min((channel.seconds for channel in self._channels), default=math.inf)
+
+    def add_folder(self, writer: RunWriter, outbox: Outbox) -> None:
+        for signal in SIGNALS:
+            exporter = stock.exporter_class(signal, FOLDER)(writer=writer)
+            self._channels.append(FolderChannel(signal, exporter, outbox, self._resource))
+
+    def number_attempt_by(self, writer: RunWriter) -> None:
+        if self._identity.world_size > 1:  # A lone process's launch is never reused.
+            self._unclaimed = writer
+
+    def look_for_providers(self) -> None:
+        """The application may set its providers late. They take over from the stock exporters."""
+        for signal in SIGNALS:
+            if signal not in self._application and (provider := application.global_provider(signal)):
+                if signal == "traces":
+                    self._retired += [channel for channel in self._of(signal) if channel.name]
+                    self._channels = [channel for channel in self._channels if channel not in self._retired]
+                    for channel in self._retired:
+                        channel.send()
+                self._adopt(signal, provider)
+
+    def begin_live(self, step: Step, *, sure: bool) -> Span:
+        assert self._application_tracer is not None
         self._learn_attempt()
-        channels = [channel for channel in self._channels if channel.signal == "traces"]
-        if channels:
+        return self._application_tracer.begin(step, sure=sure)
+
+    def abandon_live(self, spans: Sequence[Span], end: int) -> None:
+        for span in spans:
+            assert self._application_tracer is not None
+            self._application["traces"].put(partial(self._application_tracer.abandon, span, end))
+
+    def trace(self, steps: Sequence[Step], charge: Charge) -> list[SpanContext]:
+        """Returns each step's span, or nothing if spans go nowhere."""
+        self._learn_attempt()
+        roots = []
+        if channels := self._of("traces"):
             for step in steps:
-                self._replayer.replay(step)
+                roots.append(self._replayer.begin(step))
+                self._replayer.finish(step, roots[-1])
             spans, self._collected.spans = self._collected.spans, []
             for channel in channels:
                 channel.add(spans, charge)
-        if self._application_tracer is not None:
-            # On a thread, because the application's span processors may export as each span ends.
-            replayer, outbox = self._application_tracer
-            for step in steps:
-                outbox.put(partial(replayer.replay, step), charge=charge)
+        if (tracer := self._application_tracer) is not None:
+            roots = [step.live[0] if step.live else tracer.begin(step) for step in steps]
+            for step, root in zip(steps, roots, strict=True):
+                # On a thread, because the application's span processors may export as each span ends.
+                self._application["traces"].put(partial(tracer.finish, step, root), charge=charge)
+                self.abandon_live(step.live[1:], step.end)
+        return [root.get_span_context() for root in roots]
 
     def publish(self, charge: Charge | None) -> None:
         """Pass on what the meters were given."""
         points = self._points.take_points()
-        for channel in self._channels:
-            if channel.signal == "metrics":
-                channel.add(points, charge)
+        for channel in self._of("metrics"):
+            self._give(channel, points, charge)
         if self._application_meter is not None:
             self._application_meter.hand_over()
 
-    def send(self, *, everything: bool = False) -> None:
-        for channel in self._channels:
-            if everything or channel.due():
-                if channel.signal == "metrics":
-                    channel.add(self._points.totals(), None)
-                channel.send()
-                channel.restart()
+    def send(self, measure: Callable[[list[Meter]], None], *, everything: bool = False) -> None:
+        """Serve the channels that are due. `measure` gives their meters what is measured only then."""
+        due = [channel for channel in self._channels if everything or channel.due()]
+        metrics = [channel for channel in due if channel.signal == "metrics"]
+        measure(self._meters(metrics))
+        if metrics:
+            self._points.stamp(time.time_ns())
+        self.publish(None)
+        totals = self._points.totals() if metrics else []
+        for channel in due:
+            if channel.signal == "metrics":
+                self._give(channel, totals, None)
+            channel.send()
+
+    def wait_for_application(self) -> None:
+        deadline = time.monotonic() + EXIT_SECONDS
+        for outbox in list(self._application.values()):
+            outbox.wait(deadline)
 
     def dropped(self) -> dict[str, int]:
-        counts: dict[str, int] = {}
-        for signal, outbox in self._outboxes:
-            counts[signal] = counts.get(signal, 0) + outbox.dropped
-        return counts
+        counts = Counter[str]({signal: outbox.dropped for signal, outbox in self._application.items()})
+        for channel in (*self._channels, *self._retired):
+            counts[channel.signal] += channel.dropped
+        return dict(counts)
 
     def deliveries(self) -> tuple[list[str], list[str]]:
         """The destinations that were reached, and those that were tried in vain."""
-        reached = {channel.destination for channel in self._channels if channel.delivered} | {_APPLICATION}
-        failed = {channel.destination for channel in self._channels if channel.outbox.dropped}
+        channels = [channel for channel in (*self._channels, *self._retired) if channel.name]
+        reached = dict.fromkeys(str(channel.name) for channel in channels if channel.delivered)
+        in_part = {channel.name for channel in channels if channel.dropped}
+        failed = dict.fromkeys(str(channel.name) for channel in channels if channel.failed)
         return (
-            [f"{each} (in part)" if each in failed else each for each in self.described if each in reached],
-            [each for each in self.described if each in failed - reached],
+            [application.NAME] * bool(self._application)
+            + [f"{name} (in part)" if name in in_part else name for name in reached],
+            [name for name in failed if name not in reached],
         )
 
     def close(self) -> None:
-        deadline = time.monotonic() + EXIT_SECONDS
-        self.send(everything=True)
-        for channel in self._channels:
-            if not channel.local:
-                channel.outbox.put(channel.exporter.shutdown, items=0)
-        for _, outbox in self._outboxes:
+        deadline, channels = time.monotonic() + EXIT_SECONDS, (*self._channels, *self._retired)
+        for undo in self._undo:
+            undo()
+        for channel in channels:
+            channel.hurry(deadline)
+        for channel in channels:
+            channel.close(deadline)
+        for outbox in self._application.values():
             outbox.close(deadline)
-        if not any(outbox.thread.is_alive() for _, outbox in self._outboxes):
-            stock.untame()
+        outboxes = [*self._application.values(), *(c.outbox for c in channels if isinstance(c, PushChannel))]
+        if not any(outbox.thread.is_alive() for outbox in outboxes):
+            private.untame()
+
+    def _of(self, signal: Signal) -> list[Channel]:
+        return [channel for channel in self._channels if channel.signal == signal]
+
+    def _meters(self, channels: list[Channel]) -> list[Meter]:
+        own: list[Meter] = [self._points] if channels else []
+        return own if self._application_meter is None else [*own, self._application_meter]
+
+    def _give(self, channel: Channel, points: list[Any], charge: Charge | None) -> None:
+        if channel.name and self._application_meter is not None:
+            points = [each for each in points if each[0].snapshots]  # The application sends the rest.
+        channel.add(points, charge)
+
+    def _adopt(self, signal: Signal, provider: Any) -> None:
+        outbox = self._application[signal] = Outbox(f"{signal} to {application.NAME}", QUEUE[signal])
+        self._undo.append(application.catch_up_first(provider, self._feeder.catch_up))
+        if signal == "traces":
+            self._application_tracer = Replayer(provider, self._identity, self._epoch)
+            self._application_tracer.attempt = self._replayer.attempt
+        else:
+            private.tame()
+            self._views.adopt(private.views_of(provider))
+            self._application_meter = ApplicationMeter(provider, self._common, outbox, self._max_series)
+
+    def _add_stock(self, signal: Signal, only: str | None) -> None:
+        for name in variables.exporter_names(signal):
+            if name == FOLDER or only not in (None, name):
+                continue
+            try:
+                if (signal, name) == ("metrics", SCRAPE):
+                    self._channels.append(
+                        ScrapeChannel(self._identity.rank, self._resource, self._feeder.tick)
+                    )
+                else:
+                    self._channels.append(PushChannel(stock.link(signal, name), self._resource))
+            except variables.Misconfigured as error:
+                warn_once(str(error), f"cannot export by {name}: {error}")
 
     def _learn_attempt(self) -> None:
         writer, self._unclaimed = self._unclaimed, None
@@ -222,75 +259,4 @@ class Destinations:
             with suppress(OSError):  # The folder's own thread reports it.
                 self._replayer.attempt = writer.attempt_number() or 1
             if self._application_tracer is not None:
-                self._application_tracer[0].attempt = self._replayer.attempt
-
-    def _add_stock(self, signal: stock.Signal) -> None:
-        for name in stock.exporter_names(signal):
-            if name == stock.FOLDER:
-                continue
-            try:
-                kind = stock.exporter_class(signal, name)
-                if signal == "metrics" and not issubclass(kind, MetricExporter):
-                    raise LookupError("it is a reader: build a MeterProvider with it, and pass that to init")
-                exporter = kind()
-            except Exception as error:
-                warn_once((signal, name), f"cannot export {signal} by {name}: {error}")
-                continue
-            stock.tame()
-            destination = stock.describe(signal, name)
-            self._add(signal, exporter, self._outbox(signal, destination), destination)
-
-    def _add(
-        self, signal: stock.Signal, exporter: Any, outbox: Outbox, destination: str | None = None
-    ) -> None:
-        if signal == "traces":
-            seconds = stock.number("OTEL_BSP_SCHEDULE_DELAY", 5000) / 1000
-            self._channels.append(_Channel(signal, exporter, outbox, seconds, tuple, destination))
-            return
-        seconds = stock.number("OTEL_METRIC_EXPORT_INTERVAL", 60_000) / 1000
-        self._channels.append(_Channel(signal, exporter, outbox, seconds, self._metrics_data, destination))
-        if self._points not in self.meters:
-            self.meters.append(self._points)
-
-    def _outbox(self, signal: stock.Signal, destination: str) -> Outbox:
-        if destination not in self.described:
-            self.described.append(destination)
-        outbox = Outbox(f"{signal} to {destination}", _QUEUE[signal])
-        self._outboxes.append((signal, outbox))
-        return outbox
-
-    def _metrics_data(self, points: list[Any]) -> MetricsData:
-        scope = ScopeMetrics(InstrumentationScope(names.SCOPE, __version__), as_metrics(points), "")
-        return MetricsData([ResourceMetrics(self._resource, [scope], "")])
-
-    @property
-    def seconds(self) -> float:
-        """How often `send` should be called."""
-        return min((channel.seconds for channel in self._channels), default=math.inf)
-
-
-def _global_provider(signal: stock.Signal) -> Any:
-    """The provider that the application set, if it did and it leads anywhere but to our own folder."""
-    provider: object = trace.get_tracer_provider() if signal == "traces" else metrics.get_meter_provider()
-    placeholder = any(word in type(provider).__name__ for word in ("Proxy", "NoOp"))
-    return None if placeholder or stock.exporter_names(signal) == [stock.FOLDER] else provider
-
-
-def _resource(identity: Identity) -> Resource:
-    ours = {names.RUN_ID: identity.run_id, names.RANK: identity.rank}
-    configured = OTELResourceDetector().detect().attributes
-    # Two processes under one instance id would write to the same series.
-    instance = configured.get("service.instance.id") or f"{identity.run_id}-{os.urandom(3).hex()}"
-    if "service.instance.id" not in configured or not identity.first:
-        instance = f"{instance}-{identity.worker}"
-    service = configured.get(SERVICE_NAME) or _program_name()
-    return Resource.create({**ours, SERVICE_NAME: service, "service.instance.id": instance})  # type: ignore[dict-item]
-
-
-def _program_name() -> str:
-    """`train` for `python train.py` and for `python -m train`."""
-    path = sys.argv[0] if getattr(sys, "argv", None) else ""
-    stem = os.path.splitext(os.path.basename(path))[0]
-    if stem == "__main__":
-        stem = os.path.basename(os.path.dirname(path))
-    return stem if stem and not stem.startswith("-") else "python"
+                self._application_tracer.attempt = self._replayer.attempt

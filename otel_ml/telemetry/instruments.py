@@ -16,11 +16,12 @@ DURATION_BOUNDS = (
 
 
 class Instrument(NamedTuple):
-    kind: Literal["duration", "tensor", "gauge", "counter"]
+    kind: Literal["duration", "tensor", "gauge", "counter", "level"]
     name: str
     unit: str
     description: str
     keys: tuple[str, ...]  # Its attributes, beside the run and the rank.
+    open_ended: bool = False  # The user's names are among their values, so its series count toward the cap.
 
 
 STEP_DURATION = Instrument("duration", names.STEP_DURATION, "s", "Duration of a step.", (names.MODE,))
@@ -31,15 +32,18 @@ STEP_NUMBER = Instrument(
     "gauge", names.STEP_NUMBER, "", "The step of the points at this time.", (names.MODE,)
 )
 LOSS = Instrument("gauge", names.LOSS, "", "A step's loss.", (names.MODE,))
-SCALAR = Instrument("gauge", names.SCALAR, "", "A step's scalar.", (names.MODE, names.SCALAR_NAME))
+SCALAR = Instrument("gauge", names.SCALAR, "", "A step's scalar.", (names.MODE, names.SCALAR_NAME), True)
 REDUCTION = Instrument(
     "gauge",
     names.REDUCTION,
     "",
     "A statistic of a tensor.",
     (names.MODE, names.COLLECTION, names.TENSOR_NAME, names.TENSOR_PART, names.REDUCTION_NAME),
+    open_ended=True,
 )
 SAMPLES = Instrument("counter", names.SAMPLES, "{sample}", "Samples processed.", (names.MODE,))
+TOKENS = Instrument("counter", names.TOKENS, "{token}", "Tokens processed.", (names.MODE,))
+STEP_AGE = Instrument("gauge", names.STEP_AGE, "s", "Time since a step last ended.", (names.PHASE,))
 NON_FINITE = Instrument(
     "counter",
     names.NON_FINITE,
@@ -52,4 +56,4 @@ DROPPED = Instrument("counter", names.DROPPED, "{item}", "Telemetry that was not
 
 def of_collection(collection: Collection) -> Instrument:
     keys = (names.MODE, names.TENSOR_NAME, names.TENSOR_PART)
-    return Instrument("tensor", collection.instrument_name, "", "A tensor's values at one step.", keys)
+    return Instrument("tensor", collection.instrument_name, "", "A tensor's values at one step.", keys, True)

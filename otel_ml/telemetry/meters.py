@@ -1,47 +1,90 @@
-"""Where measurements go: into points that we build, or into the application's own meter provider."""
+"""What takes measurements, and the one that makes points of them."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from opentelemetry.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import NumberDataPoint
 
 from otel_ml._faults import warn_once
-from otel_ml._version import __version__
 from otel_ml.telemetry import names
-from otel_ml.telemetry.aggregation import Point, Total, tensor_point
+from otel_ml.telemetry.aggregation import NO_EXAMPLES, Examples, Point, Total, tensor_point
 from otel_ml.telemetry.instruments import Instrument
-from otel_ml.telemetry.outbox import Outbox
-from otel_ml.telemetry.views import Stream, Views, recording_function
+from otel_ml.telemetry.views import Stream, Views
 from otel_ml.tensors import Summary
-
-MAX_SERIES = 200_000
 
 Labels = tuple[str | None, ...]  # The values of an instrument's `keys`. None leaves one out.
 
 
-class Meter(Protocol):
-    def record(self, instrument: Instrument, labels: Labels, values: npt.NDArray[Any]) -> None:
+class Cap:
+    """Limits the series that the user's names make. Tensors leave a tenth to scalars that come later."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._admitted: set[Hashable] = set()
+        self.left_out: set[Hashable] = set()
+
+    def admits(self, instrument: Instrument, series: Hashable) -> bool:
+        if not instrument.open_ended or series in self._admitted:
+            return True
+        reserved = self._limit // 10 if names.TENSOR_NAME in instrument.keys else 0
+        if len(self._admitted) < self._limit - reserved:
+            self._admitted.add(series)
+            return True
+        self.left_out.add(hash(series))
+        warn_once(
+            "series",
+            f"tensors and scalars have reached the cap of {self._limit:,} metric series, and later ones are "
+            "left out. Merge or drop some with Views, or raise OTEL_ML_MAX_SERIES",
+        )
+        return False
+
+
+class Meter(ABC):
+    def __init__(self, cap: Cap) -> None:
+        self.cap = cap
+        self._observed: dict[tuple[str, Labels], float] = {}
+
+    @abstractmethod
+    def record(
+        self,
+        instrument: Instrument,
+        labels: Labels,
+        values: npt.NDArray[Any],
+        examples: Examples = NO_EXAMPLES,
+    ) -> None:
         """Add to a histogram or a counter."""
 
+    @abstractmethod
     def gauge(self, instrument: Instrument, labels: Labels, value: float) -> None: ...
 
-    def gauges(self, instrument: Instrument, labels: Labels, values: Mapping[str, float]) -> None:
-        """Several gauges, by the last of their labels."""
-
+    @abstractmethod
     def snapshot(self, instrument: Instrument, labels: Labels, summary: Summary) -> None: ...
 
+    @abstractmethod
     def stamp(self, time: int) -> None:
         """Give one time to all gauges and snapshots since the last call."""
 
+    def gauges(self, instrument: Instrument, labels: Labels, values: Mapping[str, float]) -> None:
+        """Several gauges, by the last of their labels."""
+        for last, value in values.items():
+            self.gauge(instrument, (*labels, last), value)
 
-def _attributes(common: Mapping[str, Any], instrument: Instrument, labels: Labels) -> dict[str, Any]:
+    def observe(self, instrument: Instrument, labels: Labels, value: float) -> None:
+        """What a gauge, a counter or a level stands at."""
+        if instrument.kind == "gauge":
+            self.gauge(instrument, labels, value)
+        elif value != (before := self._observed.get(key := (instrument.name, labels))):
+            self._observed[key] = value
+            self.record(instrument, labels, np.array([value - (before or 0)]))
+
+
+def attributes_of(common: Mapping[str, Any], instrument: Instrument, labels: Labels) -> dict[str, Any]:
     return {**common, **{k: v for k, v in zip(instrument.keys, labels, strict=True) if v is not None}}
 
 
@@ -52,10 +95,11 @@ class _Series:
         self.stream, self.attributes = stream, attributes
 
 
-class PointMeter:
+class PointMeter(Meter):
     """Builds points itself, so that each keeps its step's time and a histogram can hold negative values."""
 
-    def __init__(self, views: Views, common: Mapping[str, Any], start: int) -> None:
+    def __init__(self, views: Views, common: Mapping[str, Any], start: int, max_series: int) -> None:
+        super().__init__(Cap(max_series))
         self._views, self._common, self._start = views, common, start
         self._fed: dict[tuple[str, Labels], tuple[_Series, ...]] = {}
         self._rows: dict[Hashable, list[_Series]] = {}
@@ -64,11 +108,17 @@ class PointMeter:
         self._gauges: dict[_Series, float] = {}
         self._snapshots: dict[_Series, list[Summary]] = {}
         self._points: list[tuple[Stream, Point]] = []
-        self.time = start
+        self.time = 0
 
-    def record(self, instrument: Instrument, labels: Labels, values: npt.NDArray[Any]) -> None:
+    def record(
+        self,
+        instrument: Instrument,
+        labels: Labels,
+        values: npt.NDArray[Any],
+        examples: Examples = NO_EXAMPLES,
+    ) -> None:
         for series in self._fed_by(instrument, labels):
-            self._total(series).add(values)
+            self._total(series).add(values, examples)
 
     def gauge(self, instrument: Instrument, labels: Labels, value: float) -> None:
         for series in self._fed_by(instrument, labels):
@@ -84,8 +134,7 @@ class PointMeter:
         if row is not None:
             self._gauges.update(zip(row, values.values(), strict=True))
             return
-        for last, value in values.items():
-            self.gauge(instrument, (*labels, last), value)
+        super().gauges(instrument, labels, values)
         fed = [self._fed_by(instrument, (*labels, last)) for last in values]
         if all(len(each) == 1 and each[0].stream.form == "last" for each in fed):
             self._rows[key] = [each[0] for each in fed]
@@ -123,63 +172,14 @@ class PointMeter:
     def _fed_by(self, instrument: Instrument, labels: Labels) -> tuple[_Series, ...]:
         fed = self._fed.get((instrument.name, labels))
         if fed is None:
-            if len(self._fed) >= MAX_SERIES:
-                warn_once("series", f"there are over {MAX_SERIES:,} metric series; later ones are left out")
-                return ()
-            attributes = _attributes(self._common, instrument, labels)
-            fed = tuple(self._filtered(stream, attributes) for stream in self._views.streams(instrument))
-            self._fed[instrument.name, labels] = fed
+            attributes = attributes_of(self._common, instrument, labels)
+            found = (self._filtered(instrument, each, attributes) for each in self._views.streams(instrument))
+            fed = self._fed[instrument.name, labels] = tuple(filter(None, found))
         return fed
 
-    def _filtered(self, stream: Stream, attributes: dict[str, Any]) -> _Series:
+    def _filtered(self, instrument: Instrument, stream: Stream, attributes: dict[str, Any]) -> _Series | None:
         """Measurements whose surviving attributes are equal share a series."""
         kept = {key: value for key, value in attributes.items() if key in stream.keys}
-        return self._series.setdefault((stream, *kept.items()), _Series(stream, names.SeriesAttributes(kept)))
-
-
-class _Call(NamedTuple):
-    instrument: Instrument
-    labels: Labels
-    values: list[float]
-
-
-class ApplicationMeter:
-    """Records through the API, under the application's own Views and readers.
-
-    No API takes a finished histogram, so tensors arrive as their `ml.reduction` gauges only.
-    """
-
-    def __init__(self, provider: MeterProvider, common: Mapping[str, Any], outbox: Outbox) -> None:
-        self._meter = provider.get_meter(names.SCOPE, __version__)
-        self._common, self._outbox = common, outbox
-        self._functions: dict[Instrument, Any] = {}
-        self._calls: list[_Call] = []
-
-    def record(self, instrument: Instrument, labels: Labels, values: npt.NDArray[Any]) -> None:
-        self._calls.append(_Call(instrument, labels, values.tolist()))
-
-    def gauge(self, instrument: Instrument, labels: Labels, value: float) -> None:
-        self._calls.append(_Call(instrument, labels, [value]))
-
-    def gauges(self, instrument: Instrument, labels: Labels, values: Mapping[str, float]) -> None:
-        for last, value in values.items():
-            self.gauge(instrument, (*labels, last), value)
-
-    def snapshot(self, instrument: Instrument, labels: Labels, summary: Summary) -> None:
-        pass
-
-    def stamp(self, time: int) -> None:
-        pass  # The provider stamps its points when it collects them.
-
-    def hand_over(self) -> None:
-        calls, self._calls = self._calls, []
-        if calls:
-            self._outbox.put(partial(self._make, calls), items=sum(len(call.values) for call in calls))
-
-    def _make(self, calls: list[_Call]) -> None:
-        for instrument, labels, values in calls:
-            if instrument not in self._functions:
-                self._functions[instrument] = recording_function(self._meter, instrument)
-            record, attributes = self._functions[instrument], _attributes(self._common, instrument, labels)
-            for value in values:
-                record(value, attributes)
+        if not self.cap.admits(instrument, key := (stream, *kept.items())):
+            return None
+        return self._series.setdefault(key, _Series(stream, names.SeriesAttributes(kept)))

@@ -1,4 +1,4 @@
-"""The names of every span, metric and attribute."""
+"""The names of our own spans, metrics and attributes."""
 
 from typing import Any
 
@@ -18,18 +18,24 @@ TENSOR_PART = "ml.tensor.part"
 COLLECTION = "ml.collection"
 REDUCTION_NAME = "ml.reduction.name"
 SIGNAL = "ml.signal"
+DEVICE = "ml.device"
+MEMORY_STATE = "ml.memory.state"
 ERROR_TYPE = "error.type"
 
 # Metrics
 STEP_DURATION = "ml.step.duration"
 PHASE_DURATION = "ml.phase.duration"
 STEP_NUMBER = "ml.step.number"
+STEP_AGE = "ml.step.age"
 LOSS = "ml.loss"  # Also an attribute of a step's span.
 SCALAR = "ml.scalar"
 REDUCTION = "ml.reduction"
 SAMPLES = "ml.samples"
+TOKENS = "ml.tokens"
 NON_FINITE = "ml.non_finite"
 DROPPED = "ml.telemetry.dropped"
+ACCELERATOR_MEMORY = "ml.accelerator.memory"
+GC_DURATION = "ml.gc.duration"
 TENSOR_PREFIX = "ml.tensor."
 
 
@@ -37,6 +43,7 @@ class SeriesAttributes(dict[str, Any]):
     """A series' attributes. They never change, so an exporter may keep its encoding of them here."""
 
     json: str | None = None
+    weight: int | None = None
 
 
 def step_span(mode: str) -> str:

@@ -11,18 +11,22 @@ from typing import NamedTuple
 
 from otel_ml._faults import contain, warn_once
 
+_LAST_PAUSE = 0.4
+
+Charge = Callable[[int], None]  # Is told the CPU time that something took.
+
 
 class _Job(NamedTuple):
     run: Callable[[], object]
     items: int
     size: int
-    charge: Callable[[int], None] | None
+    charge: Charge | None
 
 
 class Outbox:
     """Runs jobs in order. When it is full, a `lossless` one makes the caller wait; others drop the oldest.
 
-    A job that raises OSError or returns False has failed, and its items count as dropped.
+    A job that raises has failed, and its items count as dropped.
     """
 
     def __init__(self, name: str, capacity: int, *, lossless: bool = False) -> None:
@@ -33,6 +37,7 @@ class Outbox:
         self._running: _Job | None = None
         self._size = 0
         self._closed = False
+        self._deadline: float | None = None
         self._changed = threading.Condition()
         self.thread = threading.Thread(target=self._work, name=f"otel-ml {name}", daemon=True)
         with suppress(RuntimeError):  # No thread can start while the interpreter exits. `put` copes.
@@ -44,11 +49,12 @@ class Outbox:
         *,
         items: int = 1,
         size: int | None = None,
-        charge: Callable[[int], None] | None = None,
+        charge: Charge | None = None,
     ) -> None:
-        """`size` counts against the capacity, and is `items` unless given. `charge` is told the CPU time."""
+        """`size` counts against the capacity, and is `items` unless given."""
         job = _Job(run, items, items if size is None else size, charge)
         if not self.thread.is_alive():
+            self.hurry(time.monotonic())  # The caller cannot be kept waiting for another try.
             self._run(job)
             return
         with self._changed:
@@ -71,8 +77,28 @@ class Outbox:
             timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
             return self._changed.wait_for(lambda: not self._jobs and self._running is None, timeout)
 
-    def close(self, deadline: float | None = None) -> None:
-        """Give up on whatever is left at the deadline."""
+    def pause(self, seconds: float) -> bool:
+        """For a job that will try again. A deadline cuts the wait short; False if it leaves no time."""
+        with self._changed:
+            if self._deadline is None:
+                self._changed.wait_for(lambda: self._deadline is not None, seconds)
+                return True
+            if self._closed or time.monotonic() + _LAST_PAUSE >= self._deadline:
+                return False
+        time.sleep(min(seconds, _LAST_PAUSE))
+        return True
+
+    def count_dropped(self, items: int) -> None:
+        with self._changed:
+            self.dropped += 0 if self._closed else items  # Closing has counted the whole job.
+
+    def hurry(self, deadline: float) -> None:
+        with self._changed:
+            self._deadline = deadline
+            self._changed.notify_all()
+
+    def close(self, deadline: float | None = None) -> bool:
+        """Give up on whatever is left at the deadline. True if nothing was."""
         done = self.wait(deadline)
         with self._changed:
             self._closed = True
@@ -83,6 +109,7 @@ class Outbox:
             self._changed.notify_all()
         if done and self.thread.is_alive():
             self.thread.join()
+        return done
 
     def _drop(self, job: _Job) -> None:
         self._size -= job.size
@@ -108,13 +135,14 @@ class Outbox:
         started = time.thread_time_ns()
         delivered = False
         try:
-            delivered = job.run() is not False
+            job.run()
+            delivered = True
         except OSError as error:
             warn_once((self, "failed"), f"cannot write to {self.name}: {error}")
         except Exception as error:
             contain(error, f"writing to {self.name}")
         finally:
-            if not delivered and not self._closed:
-                self.dropped += job.items
+            if not delivered:
+                self.count_dropped(job.items)
             if job.charge is not None:
                 job.charge(time.thread_time_ns() - started)

@@ -14,8 +14,8 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 
 from otel_ml._version import __version__
 from otel_ml.store.launch import Identity
-from otel_ml.telemetry import names
-from otel_ml.telemetry.stamps import PAUSE, PHASE_NAMES, Interval, intervals, rank
+from otel_ml.telemetry import names, private
+from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, Interval, intervals, rank
 from otel_ml.telemetry.step import BATCH_SIZE, LOSS, PREDICT, Step
 
 MAX_CHILDREN = 256
@@ -37,30 +37,23 @@ class _Ids(IdGenerator):
 
 
 class Replayer:
+    """Beginning a span exports nothing, so it can be done on the program's thread and the rest on another."""
+
     def __init__(self, provider: trace.TracerProvider, identity: Identity, epoch: int) -> None:
         self._tracer = provider.get_tracer(names.SCOPE, __version__)
-        if hasattr(self._tracer, "id_generator"):
-            # Only our own tracer is changed: the provider's others keep their generator.
-            self._tracer.id_generator = _Ids()
+        private.set_id_generator(self._tracer, _Ids())
         self._identity = identity
         self._epoch = epoch
         self.attempt = 1  # In the run folder. Where a run id is reused, nothing else may tell launches apart.
 
-    def replay(self, step: Step) -> None:
-        root = self._start(step)
-        if root.is_recording():
-            if step.error:
-                root.set_status(trace.StatusCode.ERROR, step.error)
-            self._add_phases(step, root)
-        root.end(step.end + self._epoch)
-
-    def _start(self, step: Step) -> trace.Span:
+    def begin(self, step: Step, *, sure: bool = True) -> trace.Span:
+        """A step that is not `sure` of its mode and number gets a trace that is certainly its own."""
         parent, links = _NO_PARENT, []
         if step.caller is not None and step.mode == PREDICT:
             parent = trace.set_span_in_context(trace.NonRecordingSpan(step.caller), _NO_PARENT)
         elif step.caller is not None:
             links = [trace.Link(step.caller)]
-        token = _trace_id.set(self._derived_trace_id(step))
+        token = _trace_id.set(self._derived_trace_id(step) if sure else 0)
         try:
             return self._tracer.start_span(
                 names.step_span(step.mode),
@@ -71,6 +64,21 @@ class Replayer:
             )
         finally:
             _trace_id.reset(token)
+
+    def finish(self, step: Step, root: trace.Span) -> None:
+        if root.is_recording():
+            if root in step.live:
+                root.update_name(names.step_span(step.mode))
+                root.set_attributes(self._attributes(step))
+            if step.error:
+                root.set_status(trace.StatusCode.ERROR, step.error)
+            self._add_phases(step, root)
+        root.end(step.end + self._epoch)
+
+    def abandon(self, span: trace.Span, end: int) -> None:
+        """What it was begun for is no step of its own, but the application's spans need their parent."""
+        span.update_name(OTHER)
+        span.end(end + self._epoch)
 
     def _derived_trace_id(self, step: Step) -> int:
         """The same on every rank, so that they land in one trace without talking."""

@@ -71,6 +71,11 @@ def _paired(stamps: list[int]) -> tuple[list[Interval], list[int]]:
     return closed, [item for code, starts in opened.items() for at in starts for item in (code, at)]
 
 
+def innermost_open(stamps: list[int]) -> int | None:
+    still_open = _paired(stamps[:])[1]
+    return max(zip(still_open[1::2], still_open[::2], strict=True))[1] if still_open else None
+
+
 def intervals(stamps: list[int], start: int, end: int) -> list[Interval]:
     """The phases that lie within `start` and `end`, cut to fit, outer ones before those inside them."""
     inside = (each for each in _paired(stamps)[0] if each.end >= start and each.start <= end)

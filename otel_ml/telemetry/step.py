@@ -11,14 +11,14 @@ from otel_ml.telemetry.stamps import MAX_STAMPS, fold
 
 if TYPE_CHECKING:
     import numpy.typing as npt
-    from opentelemetry.trace import SpanContext
+    from opentelemetry.trace import Span, SpanContext
 
     from otel_ml.tensors import Summary
 
 TRAIN, EVAL, PREDICT = "train", "eval", "predict"
 
 # The scalars that mean something to us
-LOSS, BATCH_SIZE, GRAD_NORM = "loss", "batch_size", "grad_norm"
+LOSS, BATCH_SIZE, TOKENS, GRAD_NORM = "loss", "batch_size", "tokens", "grad_norm"
 
 # Of tensor names
 GRADIENT_PREFIX, OPTIMIZER_PREFIX = "gradient/", "optimizer/"
@@ -65,7 +65,7 @@ class Step:
     number = 0
     global_number = 0
     end = 0
-    has_values = False  # Any of the next seven is in use.
+    has_values = False  # Any of the next eight is in use.
     saved: Mapping[str, float] = _NOTHING  # The user's scalars. The last value stands.
     observed: Mapping[str, float] = _NOTHING  # An adapter's scalars. The first value stands.
     sums: Mapping[str, float] = _NOTHING  # Scalars that add up over micro-batches.
@@ -73,6 +73,7 @@ class Step:
     criteria: Sequence[tuple[str, float]] = ()  # What each loss module returned, under its tensor name.
     readings: Mapping[str, Reading] = _NOTHING
     late: Sequence[Late] = ()
+    live: Sequence[Span] = ()  # Begun while it ran, for the application's spans to nest under.
     scalars: Mapping[str, float] = _NOTHING  # All the scalars, once the step is settled.
     due: frozenset[str] = frozenset()  # The schedules that pick this step for its tensors.
     error: str | None = None
@@ -117,6 +118,9 @@ class Step:
     def wait_for(self, late: Late) -> None:
         self._own("late", list).append(late)
 
+    def go_live(self, span: Span) -> None:
+        self._own("live", list).append(span)
+
     def take_values(self, other: Step) -> None:
         """Take over all that `other` holds except its times."""
         self.error = self.error or other.error
@@ -138,6 +142,8 @@ class Step:
             self.keep(other.readings.values())
         for late in other.late:
             self.wait_for(late)
+        for span in other.live:
+            self.go_live(span)
 
     def absorb(self, other: Step) -> None:
         """Take over a later piece of the same step."""

@@ -11,15 +11,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from opentelemetry import trace
 from opentelemetry.context import Context
+from opentelemetry.sdk import metrics as sdk
 from opentelemetry.sdk.metrics import Histogram, MeterProvider, export, view
 from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from otel_ml._version import __version__
 from otel_ml.telemetry import names
 from otel_ml.telemetry.instruments import DURATION_BOUNDS, Instrument
 
 MAX_SCALE, MAX_SIZE = 3, 512  # As in `Collection.view`.
+
+# Picking an exemplar draws from the user's global `random`. OpenTelemetry 1.27 has none.
+_QUIET: Any = {"exemplar_filter": sdk.AlwaysOffExemplarFilter()} if hasattr(sdk, "ExemplarFilter") else {}
+_NO_SPAN = Context({"otel_ml": True})  # An empty one would stand for the current one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +42,12 @@ class Stream:
     bounds: tuple[float, ...] = ()
     max_scale: int = MAX_SCALE
     max_size: int = MAX_SIZE
+    snapshots: bool = False  # Each point stands alone, and does not include those before it.
+    scope: InstrumentationScope | None = None  # If not ours.
+
+    @property
+    def is_total(self) -> bool:
+        return not self.snapshots and (self.monotonic or self.form in ("explicit", "exponential"))
 
 
 class Views:
@@ -42,6 +55,12 @@ class Views:
         self._views = tuple(views)
         self._streams: dict[Instrument, tuple[Stream, ...]] = {}
         self._by_definition: dict[tuple[Any, ...], Stream] = {}
+
+    def adopt(self, views: Sequence[view.View]) -> None:
+        """Those of the application's provider, unless we were given our own."""
+        if views and not self._views:
+            self._views = tuple(views)
+            self._streams.clear()
 
     def streams(self, instrument: Instrument) -> tuple[Stream, ...]:
         """Empty if the instrument is dropped."""
@@ -67,6 +86,7 @@ class Views:
                 size = self._max_size(instrument, index, scale)
                 form = {"form": "exponential", "max_scale": scale, "max_size": size}
             keys = frozenset(point.attributes or ())
+            form["snapshots"] = instrument.kind == "tensor"
             streams.append(Stream(metric.name, instrument.unit, metric.description or "", keys, **form))
         return streams
 
@@ -86,22 +106,24 @@ class Views:
         if instrument.kind == "duration":
             default = view.ExplicitBucketHistogramAggregation(DURATION_BOUNDS)
         reader = export.InMemoryMetricReader(preferred_aggregation={Histogram: default})
-        provider = MeterProvider([reader], Resource({}), shutdown_on_exit=False, views=self._views)
+        provider = MeterProvider([reader], Resource({}), shutdown_on_exit=False, views=self._views, **_QUIET)
         record = recording_function(provider.get_meter(names.SCOPE, __version__), instrument)
         for value in values:
-            record(value, dict.fromkeys(_default(instrument).keys, "probe"))
+            record(value, dict.fromkeys(_default(instrument).keys, "probe"), None)
         data = reader.get_metrics_data()
         provider.shutdown()
         return data.resource_metrics[0].scope_metrics[0].metrics if data and data.resource_metrics else ()
 
 
 def recording_function(meter: Any, instrument: Instrument) -> Any:
-    """Create the instrument on a real meter, and return its `record(value, attributes)`."""
+    """Create the instrument on a real meter, and return its `record(value, attributes, span)`."""
     described = instrument.name, instrument.unit, instrument.description
     if instrument.kind == "gauge":
         record = meter.create_gauge(*described).set
     elif instrument.kind == "counter":
         record = meter.create_counter(*described).add
+    elif instrument.kind == "level":
+        record = meter.create_up_down_counter(*described).add
     else:
         try:
             advice = DURATION_BOUNDS if instrument.kind == "duration" else None
@@ -109,17 +131,21 @@ def recording_function(meter: Any, instrument: Instrument) -> Any:
         except TypeError:  # Before OpenTelemetry 1.30.
             record = meter.create_histogram(*described).record
     if "context" not in record.__code__.co_varnames:
-        return record
-    # Inside a sampled span the SDK would pick an exemplar, with the user's global `random`.
-    return lambda value, attributes: record(value, attributes, context=Context({"otel_ml": True}))
+        return lambda value, attributes, span: record(value, attributes)
+    return lambda value, attributes, span: record(value, attributes, context=_inside(span))
+
+
+def _inside(span: trace.SpanContext | None) -> Context:
+    return _NO_SPAN if span is None else trace.set_span_in_context(trace.NonRecordingSpan(span), _NO_SPAN)
 
 
 def _default(instrument: Instrument) -> Stream:
     keys = frozenset((names.RUN_ID, names.RANK, *instrument.keys))
     forms: dict[str, dict[str, Any]] = {
         "duration": {"form": "explicit", "bounds": DURATION_BOUNDS},
-        "tensor": {"form": "exponential"},
+        "tensor": {"form": "exponential", "snapshots": True},
         "gauge": {"form": "last"},
         "counter": {"form": "sum", "monotonic": True},
+        "level": {"form": "sum"},
     }
     return Stream(instrument.name, instrument.unit, instrument.description, keys, **forms[instrument.kind])

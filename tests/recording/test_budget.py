@@ -26,8 +26,8 @@ def clock(monkeypatch):
     monkeypatch.setattr(run, "now", lambda: clock.at)
     monkeypatch.setattr(api, "now", lambda: clock.at)
     monkeypatch.setattr(time, "thread_time_ns", clock.cpu)
-    replay = Replayer.replay
-    monkeypatch.setattr(Replayer, "replay", lambda *arguments: (clock.cpu(), replay(*arguments)))
+    finish = Replayer.finish
+    monkeypatch.setattr(Replayer, "finish", lambda *arguments: (clock.cpu(), finish(*arguments)))
     monkeypatch.setattr(budget, "_run_queue_wait", lambda: 0)
     return clock
 

@@ -110,18 +110,18 @@ def test_a_fork_waits_for_an_exporters_first_request(tmp_path):
     script = """
         import os, threading, otel_ml
         from otel_ml.store import fork_gate
-        from otel_ml.telemetry import stock
+        from otel_ml.telemetry.sending import answers, stock
         fork_gate._PATIENCE = 100
         setting_up, forking, lock = threading.Event(), threading.Event(), threading.Lock()
 
-        def export(exporter, batch):
+        def send(link, batch):
             with lock:
                 setting_up.set()
                 forking.wait()
                 sum(range(3_000_000))
-            return True
+            return answers.Answer()
 
-        stock.export = export
+        stock.Link.send = send
         otel_ml.init()
         list(otel_ml.steps(range(1)))
         setting_up.wait()

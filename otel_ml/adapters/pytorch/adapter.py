@@ -33,6 +33,7 @@ class PyTorchAdapter(Adapter):
         self._updates = Updates(self._context, self._backward, self._wrap_step)
         self._steps: set[object] = set()
         run.scalar_readers.append(self._read_scalar)
+        run.recorder.accelerators.append(self._context.devices.accelerators)
         self.patches.replace(active, "compiling", tracing)
 
     def instrument(self) -> None:

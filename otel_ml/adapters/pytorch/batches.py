@@ -90,3 +90,11 @@ def size_of_input(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[s
         return None
     time_first = isinstance(module, torch.nn.RNNBase) and not module.batch_first and tensor.ndim == 3
     return tensor.size(1 if time_first else 0)
+
+
+def count_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """Of a model with an embedding, whose input is a matrix of ids. Padding counts."""
+    ids = kwargs.get("input_ids")
+    ids = first_tensor(args or kwargs) if ids is None else ids
+    is_ids = type(ids) is torch.Tensor and ids.dtype in (torch.int64, torch.int32) and ids.ndim == 2
+    return ids.numel() if is_ids else 0  # type: ignore[union-attr]

@@ -37,6 +37,7 @@ class Root(Model):
         self.is_model = (
             not self.is_loss and has_weights(module) and not isinstance(module, ParametrizationList)
         )
+        self.embeds = any(isinstance(each, torch.nn.Embedding) for each in module.modules())
         self.name = type(inner).__name__
         sample = trainable or list(module.parameters())
         self.probes = [weakref.ref(each) for each in (*sample[:1], *sample[1:][-1:])]

@@ -12,7 +12,7 @@ from otel_ml.adapters.pytorch.models import ByIdentity
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Source
-from otel_ml.telemetry.stamps import CHECKPOINT, now
+from otel_ml.telemetry.stamps import CHECKPOINT, DATA, now
 
 
 class Waits:
@@ -24,7 +24,7 @@ class Waits:
         """`iter(loader)`, which starts the workers."""
         if (loop := self._busy_loop()) is None:
             return None
-        start = now()
+        loop.wait_begins(DATA, start := now())
 
         def end(iterator: Any, error: BaseException | None) -> None:
             loop.opened(start, now())
@@ -40,7 +40,7 @@ class Waits:
         if (loop := self._busy_loop()) is None:
             return None
         source = self._sources.get(args[0]) or self._sources.set(args[0], Source(args[0], None))
-        start = now()
+        loop.wait_begins(DATA, start := now(), source)
 
         def end(batch: Any, error: BaseException | None) -> None:
             if isinstance(error, StopIteration):
@@ -60,7 +60,7 @@ class Waits:
             return None  # Nothing is being trained here: it may be a cache, or a pickled tensor.
         if (loop := self._busy_loop()) is None:
             return None
-        start = now()
+        loop.wait_begins(CHECKPOINT, start := now())
         return lambda result, error: loop.aside(CHECKPOINT, start, now())
 
     def _busy_loop(self) -> Loop | None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -13,7 +14,12 @@ from otel_ml.recording.run import Store
 from otel_ml.telemetry.stamps import MAX_STAMPS, now
 from otel_ml.telemetry.step import Step
 
+if TYPE_CHECKING:
+    from otel_ml.telemetry.system import Accelerator
+
 _WITH_EVENTS = ("cuda", "xpu")
+_MEMORY = {"allocated": "memory_allocated", "reserved": "memory_reserved", "peak": "max_memory_allocated"}
+_MPS_MEMORY = {"allocated": "current_allocated_memory", "reserved": "driver_allocated_memory"}
 
 
 class Clock:
@@ -110,6 +116,23 @@ class Devices:
         elif not clock.capturing():
             arriving = tensor.detach().to("cpu", non_blocking=True, copy=True)  # Into pinned memory.
             step.wait_for(_Scalar(arriving, clock.record(), store))
+
+    def accelerators(self) -> list[Accelerator]:
+        """Those in use. Only the allocator's own counters are read, so any thread may ask at any time."""
+        from otel_ml.telemetry.system import Accelerator
+
+        found = []
+        for device in list(self._clocks):
+            backend = getattr(torch, device.type, None)
+            with suppress(AttributeError, RuntimeError, AssertionError):  # Backends differ in what they tell.
+                if device.type == "mps":
+                    memory = {state: getattr(backend, name)() for state, name in _MPS_MEMORY.items()}
+                    found.append(Accelerator(str(device), None, memory))
+                else:
+                    memory = {state: getattr(backend, name)(device) for state, name in _MEMORY.items()}
+                    uuid = getattr(backend.get_device_properties(device), "uuid", None)  # type: ignore[union-attr]
+                    found.append(Accelerator(str(device), uuid and str(uuid), memory))
+        return found
 
     def _clock_of(self, device: torch.device) -> Clock | None:
         if device not in self._clocks:

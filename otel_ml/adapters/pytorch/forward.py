@@ -12,7 +12,7 @@ import torch
 
 from otel_ml._faults import warn_once
 from otel_ml.adapters.pytorch import graphs, private
-from otel_ml.adapters.pytorch.batches import first_tensor, size_of_input
+from otel_ml.adapters.pytorch.batches import count_tokens, first_tensor, size_of_input
 from otel_ml.adapters.pytorch.capture import by_key
 from otel_ml.adapters.pytorch.context import Context, Root
 from otel_ml.adapters.pytorch.models import is_loss
@@ -75,6 +75,8 @@ class Forward:
         if work.models is not calls:  # Its first call in this pass.
             if len(work.models) == 1:
                 work.labelled = work.parts > (len(args) + len(kwargs) or 1)
+                if root.embeds:
+                    work.tokens = count_tokens(args, kwargs)
                 if not work.size_is_sure:
                     work.given(size_of_input(module, args, kwargs))
             if look := loop.look(work):

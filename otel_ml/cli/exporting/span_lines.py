@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from otel_ml._faults import warn_once
+from otel_ml.cli.replaying.decoding import any_value
 from otel_ml.store import layout
 from otel_ml.store.errors import DamagedData
 from otel_ml.store.folder import open_folder
@@ -61,23 +61,8 @@ def _spans(document: dict[str, Any]) -> list[Span]:
 
 
 def _span(span: dict[str, Any]) -> Span:
-    attributes = {str(pair["key"]): _value(pair["value"]) for pair in span.get("attributes", ())}
+    attributes = {str(pair["key"]): any_value(pair["value"]) for pair in span.get("attributes", ())}
     if (status := span.get("status", {})).get("code") == _ERROR:
         attributes["error"] = str(status.get("message") or "yes")
     attributes["trace_id"] = str(span["traceId"])
     return Span(str(span["name"]), int(span["startTimeUnixNano"]), int(span["endTimeUnixNano"]), attributes)
-
-
-def _value(any_value: dict[str, Any]) -> object:
-    if not any_value:
-        return None
-    kind, value = next(iter(any_value.items()))
-    if kind == "intValue":
-        return int(value)
-    if kind == "arrayValue":
-        return [_value(item) for item in value.get("values", ())]
-    return (
-        value
-        if isinstance(value, bool | int) or (isinstance(value, float) and math.isfinite(value))
-        else str(value)
-    )

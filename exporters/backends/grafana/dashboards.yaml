@@ -1,0 +1,6 @@
+apiVersion: 1
+providers:
+  - name: otel-ml
+    type: file
+    options:
+      path: /etc/otel-ml

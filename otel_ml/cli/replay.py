@@ -1,0 +1,64 @@
+"""`otel-ml replay`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from otel_ml._faults import printable
+from otel_ml.cli import terminal
+from otel_ml.settings import SettingError
+from otel_ml.store.errors import RunError
+
+_NOUNS = {"traces": "spans", "metrics": "metric points"}
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "replay",
+        help="send a stored run to an OTLP endpoint",
+        description="Send a stored run's spans and metrics, with their original times. "
+        "The OTEL_EXPORTER_OTLP_* variables apply, as in a live run.",
+        epilog="example: otel-ml replay runs/first --endpoint http://localhost:4318",
+    )
+    parser.add_argument(
+        "folder", metavar="DIR", help="a run folder, ours or smdebug's, or s3://bucket/prefix"
+    )
+    parser.add_argument("--endpoint", metavar="URL", help="for both signals, in place of the variables")
+    parser.add_argument("--attempt", type=int, metavar="N", help="an earlier attempt (default: the newest)")
+    parser.set_defaults(handler=_replay)
+
+
+def _replay(arguments: argparse.Namespace) -> int:
+    from otel_ml.cli.contents import Contents
+    from otel_ml.cli.progress import Progress
+    from otel_ml.cli.replaying.sending import Replay
+    from otel_ml.telemetry.sending import stock, variables
+
+    replay, given = Replay(Contents(arguments.folder, arguments.attempt)), (arguments.endpoint or "").strip()
+    try:
+        links = [
+            stock.link(signal, variables.OTLP, given)
+            for signal in variables.SIGNALS
+            if variables.exporter_names(signal, default=variables.OTLP)
+            and (
+                given
+                or variables.OTLP in variables.exporter_names(signal)
+                or variables.otlp(signal, "ENDPOINT")[1]
+            )
+        ]
+    except variables.Misconfigured as error:
+        raise SettingError(str(error)) from None
+    if not links:
+        raise SettingError("there is nowhere to send to: give --endpoint, or set OTEL_EXPORTER_OTLP_ENDPOINT")
+    if not (links := [link for link in links if replay.size(link.signal)]):
+        raise RunError(f"{arguments.folder} holds nothing of the signals that have an endpoint")
+    for link in links:
+        replay.send(link, progress := Progress(link.signal, replay.size(link.signal)))
+        if count := replay.sent[link.signal]:
+            if link.signal not in replay.failed:
+                progress.finish()
+            terminal.say(printable(f"Sent {count:,} {_NOUNS[link.signal]} to {link.address}"))
+    if replay.failed or not replay.sent.total():
+        raise RunError("not all of the run was delivered" if replay.sent.total() else "nothing was delivered")
+    return 0

@@ -1,0 +1,1 @@
+"""Turn a stored run back into spans and points."""

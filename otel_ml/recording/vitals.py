@@ -1,0 +1,50 @@
+"""What is measured by the clock and not by the step: the heartbeat, the process, and what was dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from otel_ml.telemetry import instruments, system
+from otel_ml.telemetry.meters import Meter
+from otel_ml.telemetry.stamps import OTHER, now
+
+if TYPE_CHECKING:
+    from otel_ml.recording.recorder import Activity
+
+
+class Vitals:
+    def __init__(self) -> None:
+        self._born = now()
+        self._system, self._pauses = system.System(), system.Pauses()
+        self._phases: dict[str, None] = {}
+
+    def count_pauses(self, meters: Sequence[Meter]) -> None:
+        if len(pauses := self._pauses.take()):
+            for meter in meters:
+                meter.record(system.GC_DURATION, (), pauses)
+
+    def measure(
+        self,
+        meters: Sequence[Meter],
+        activity: Activity | None,
+        accelerators: Sequence[system.Accelerator],
+        dropped: Mapping[str, int],
+    ) -> None:
+        """With no `activity` the run is over, and its age is 0: one that stays above that has died."""
+        phase = activity.phase if activity else OTHER
+        self._phases[phase] = None
+        age = max(now() - max(activity.last_end, self._born), 1) / 1e9 if activity else 0.0
+        observations: list[system.Observation] = [
+            # A series that merely stopped would be found for five more minutes.
+            *((instruments.STEP_AGE, (each,), age if each == phase else 0.0) for each in self._phases),
+            *((instruments.DROPPED, (signal,), count) for signal, count in dropped.items() if count),
+            *self._system.observe(accelerators),
+        ]
+        for meter in meters:
+            for observation in observations:
+                meter.observe(*observation)
+
+    def close(self) -> None:
+        self._pauses.close()
+        self._system.close()

@@ -1,0 +1,119 @@
+"""The application's own providers. They are used as they are, and never shut down."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from opentelemetry import metrics, trace
+
+from otel_ml._faults import contain
+from otel_ml._version import __version__
+from otel_ml.telemetry import names, private
+from otel_ml.telemetry.aggregation import NO_EXAMPLES, Examples
+from otel_ml.telemetry.instruments import Instrument
+from otel_ml.telemetry.meters import Cap, Labels, Meter, attributes_of
+from otel_ml.telemetry.outbox import Outbox
+from otel_ml.telemetry.sending import variables
+from otel_ml.telemetry.views import recording_function
+from otel_ml.tensors import Summary
+
+NAME = "the application's providers"
+
+
+def global_provider(signal: variables.Signal) -> Any:
+    """The provider that the application set, if it did and it leads anywhere but to our own folder."""
+    provider: object = trace.get_tracer_provider() if signal == "traces" else metrics.get_meter_provider()
+    if any(word in type(provider).__name__ for word in ("Proxy", "NoOp")):
+        return None
+    return None if variables.exporter_names(signal) == [variables.FOLDER] else provider
+
+
+def catch_up_first(provider: Any, catch_up: Callable[[bool], None]) -> Callable[[], None]:
+    """We hand steps over in batches, so a provider that is flushed or shut down asks for them first.
+
+    `catch_up` is told whether this is the end. Returns what undoes it.
+    """
+    own = getattr(provider, "__dict__", {})
+
+    def wrap(method: Callable[..., Any], final: bool) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            try:
+                if not private.on_our_thread():
+                    catch_up(final)
+            except Exception as error:
+                contain(error, "handing over to the application's provider")
+            return method(*arguments, **options)
+
+        return wrapper
+
+    methods = [name for name in ("force_flush", "shutdown") if hasattr(provider, name) and name not in own]
+    wrappers = {name: wrap(getattr(provider, name), name == "shutdown") for name in methods}
+    own.update(wrappers)
+
+    def undo() -> None:
+        for name, wrapper in wrappers.items():
+            if own.get(name) is wrapper:
+                del own[name]
+
+    return undo
+
+
+class _Call(NamedTuple):
+    instrument: Instrument
+    labels: Labels
+    values: list[float]
+    examples: Examples = NO_EXAMPLES
+
+
+class ApplicationMeter(Meter):
+    """Records through the API, under the application's own Views and readers.
+
+    No API takes a finished histogram, so tensors arrive as their `ml.reduction` gauges only.
+    """
+
+    def __init__(
+        self, provider: metrics.MeterProvider, common: Mapping[str, Any], outbox: Outbox, max_series: int
+    ) -> None:
+        super().__init__(Cap(max_series))
+        self._meter = provider.get_meter(names.SCOPE, __version__)
+        self._common, self._outbox = common, outbox
+        self._functions: dict[Instrument, Any] = {}
+        self._calls: list[_Call] = []
+
+    def record(
+        self,
+        instrument: Instrument,
+        labels: Labels,
+        values: npt.NDArray[Any],
+        examples: Examples = NO_EXAMPLES,
+    ) -> None:
+        if self.cap.admits(instrument, (instrument.name, labels)):
+            self._calls.append(_Call(instrument, labels, values.tolist(), examples))
+
+    def gauge(self, instrument: Instrument, labels: Labels, value: float) -> None:
+        self.record(instrument, labels, np.array([value]))
+
+    def snapshot(self, instrument: Instrument, labels: Labels, summary: Summary) -> None:
+        pass
+
+    def stamp(self, time: int) -> None:
+        pass  # The provider stamps its points when it collects them.
+
+    def hand_over(self) -> None:
+        calls, self._calls = self._calls, []
+        if calls:
+            self._outbox.put(partial(self._make, calls), items=sum(len(call.values) for call in calls))
+
+    def _make(self, calls: list[_Call]) -> None:
+        for instrument, labels, values, examples in calls:
+            if instrument not in self._functions:
+                self._functions[instrument] = recording_function(self._meter, instrument)
+            record, attributes = self._functions[instrument], attributes_of(self._common, instrument, labels)
+            for index, value in enumerate(values):
+                record(value, attributes, examples[index].span if index in examples else None)

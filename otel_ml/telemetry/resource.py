@@ -1,0 +1,36 @@
+"""Who the telemetry is from."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+
+from otel_ml.store.launch import Identity
+from otel_ml.telemetry import names
+
+INSTANCE = "service.instance.id"
+
+
+def of_process(identity: Identity, application: Resource | None = None) -> Resource:
+    """With the `application`'s, it is the same service but another instance: each has one ordered sender."""
+    configured = OTELResourceDetector().detect().attributes
+    # Two processes under one instance id would write to the same series.
+    instance = configured.get(INSTANCE) or f"{identity.run_id}-{os.urandom(3).hex()}"
+    if INSTANCE not in configured or not identity.first:
+        instance = f"{instance}-{identity.worker}"
+    attributes = dict(configured if application is None else application.attributes)
+    if str(attributes.get(SERVICE_NAME, "unknown_service")).startswith("unknown_service"):
+        attributes[SERVICE_NAME] = _program_name()
+    ours = {names.RUN_ID: identity.run_id, names.RANK: identity.rank, INSTANCE: instance}
+    return Resource.create({**attributes, **ours})  # type: ignore[dict-item]
+
+
+def _program_name() -> str:
+    """`train` for `python train.py` and for `python -m train`."""
+    path = sys.argv[0] if getattr(sys, "argv", None) else ""
+    stem = os.path.splitext(os.path.basename(path))[0]
+    if stem == "__main__":
+        stem = os.path.basename(os.path.dirname(path))
+    return stem if stem and not stem.startswith("-") else "python"
