@@ -4,6 +4,7 @@ import os
 # Set before otel_ml is imported, and inherited by every process that a test starts.
 os.environ["_OTEL_ML_STRICT"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["no_proxy"] = "127.0.0.1"
 os.environ["OMP_NUM_THREADS"] = "1"
 for key in [key for key in os.environ if key.startswith(("OTEL_", "SMDEBUG_"))]:
     del os.environ[key]
@@ -13,6 +14,8 @@ from hypothesis import settings  # noqa: E402
 
 import otel_ml  # noqa: E402
 from otel_ml import _faults  # noqa: E402
+from tests.application import application  # noqa: E402, F401
+from tests.otlp_server import receiver  # noqa: E402, F401
 from tests.recorded import recording  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -99,6 +99,12 @@ def recording(folder, **settings):
         yield Recorded(folder)
 
 
+def warnings_in(result):
+    """Ours, without the summary at the end."""
+    lines = [line for line in result.stderr.splitlines() if line.startswith("otel-ml: ")]
+    return lines[:-1] if "\n  steps  " in result.stderr else lines
+
+
 def python(code, cwd, *arguments, check=True, **variables):
     """Run a script in a new interpreter, with these variables."""
     script = Path(cwd) / "script.py"

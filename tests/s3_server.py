@@ -10,7 +10,6 @@ import functools
 import itertools
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -22,16 +21,10 @@ import botocore.session
 import pytest
 
 from otel_ml.store.s3 import send_body_at_once
-from tests.tools import program
+from tests.tools import free_ports, program
 
 _CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
 _buckets = itertools.count()
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
 
 
 class Server:

@@ -1,6 +1,8 @@
 """The outside programs that tests run against. `make tools` installs them in the cache folder."""
 
+import contextlib
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -14,3 +16,9 @@ def program(folder, name):
     if not path.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing: run `make tools`")
     return str(path)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in sockets]

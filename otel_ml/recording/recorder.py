@@ -161,7 +161,6 @@ class Recorder:
                 del lane.finished[: len(batch)]  # Other threads may have appended meanwhile.
             if batches and not self._stopped.is_set():
                 try:
-                    self.look_for_providers()
                     self.pipeline.process(batches, self.hyperparameters)
                 except Exception as error:
                     contain(error, "processing steps")
@@ -170,7 +169,8 @@ class Recorder:
     def look_for_providers(self) -> None:
         with self._lock:
             destinations = self.pipeline.destinations
-            destinations.look_for_providers()
+            if destinations.look_for_providers():
+                self.on_waking()  # So that we still end before they do.
             if destinations.shares_traces and self.nesting is None:
                 from otel_ml.recording.nesting import Nesting
 
@@ -180,6 +180,7 @@ class Recorder:
         """Process what has finished, and send what is due."""
         with self._lock:
             if not self._stopped.is_set():
+                self.look_for_providers()
                 self.drain()
                 self.pipeline.send()
 

@@ -117,8 +117,9 @@ class Destinations:
         if self._identity.world_size > 1:  # A lone process's launch is never reused.
             self._unclaimed = writer
 
-    def look_for_providers(self) -> None:
+    def look_for_providers(self) -> bool:
         """The application may set its providers late. They take over from the stock exporters."""
+        known = len(self._application)
         for signal in SIGNALS:
             if signal not in self._application and (provider := application.global_provider(signal)):
                 if signal == "traces":
@@ -127,6 +128,7 @@ class Destinations:
                     for channel in self._retired:
                         channel.send()
                 self._adopt(signal, provider)
+        return len(self._application) > known
 
     def begin_live(self, step: Step, *, sure: bool) -> Span:
         assert self._application_tracer is not None
@@ -143,9 +145,10 @@ class Destinations:
         self._learn_attempt()
         roots = []
         if channels := self._of("traces"):
-            for step in steps:
-                roots.append(self._replayer.begin(step))
-                self._replayer.finish(step, roots[-1])
+            with private.quiet():
+                for step in steps:
+                    roots.append(self._replayer.begin(step))
+                    self._replayer.finish(step, roots[-1])
             spans, self._collected.spans = self._collected.spans, []
             for channel in channels:
                 channel.add(spans, charge)

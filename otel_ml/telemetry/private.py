@@ -17,6 +17,7 @@ from opentelemetry import context
 _TAMED = (
     "opentelemetry.exporter.otlp.",
     "opentelemetry.sdk.metrics._internal.exemplar.",
+    "opentelemetry.attributes",  # It logs each value that a limit cuts.
     "opentelemetry.util.re",  # It logs a malformed header, with its secret.
 )
 _logged: ContextVar[list[str] | None] = ContextVar("otel_ml_logged", default=None)
@@ -82,16 +83,25 @@ def _loggers(module: ModuleType) -> list[logging.Logger]:
 
 
 @contextmanager
-def uninstrumented() -> Iterator[list[str]]:
-    """An instrumented HTTP client does not trace what is sent inside. Yields what the exporter logs."""
-    key = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")
+def quiet() -> Iterator[list[str]]:
+    """Yields what the SDK would have logged inside."""
     logged: list[str] = []
-    attached, logging_token = context.attach(context.set_value(key, True)), _logged.set(logged)
+    token = _logged.set(logged)
     try:
         yield logged
     finally:
-        _logged.reset(logging_token)
-        context.detach(attached)
+        _logged.reset(token)
+
+
+@contextmanager
+def uninstrumented() -> Iterator[None]:
+    """An instrumented HTTP client does not trace what is sent inside."""
+    key = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")
+    token = context.attach(context.set_value(key, True))
+    try:
+        yield
+    finally:
+        context.detach(token)
 
 
 def wrap_grpc_call(exporter: Any, wrap: Callable[[Any], Any]) -> None:

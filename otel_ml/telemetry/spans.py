@@ -78,6 +78,7 @@ class Replayer:
     def abandon(self, span: trace.Span, end: int) -> None:
         """What it was begun for is no step of its own, but the application's spans need their parent."""
         span.update_name(OTHER)
+        span.set_attribute(names.STEP, -1)  # An attribute cannot be taken back.
         span.end(end + self._epoch)
 
     def _derived_trace_id(self, step: Step) -> int:

@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from tests.otlp_server import Receiver
 from tests.recorded import Recorded, python
 
 SCRIPT = """
@@ -21,13 +20,6 @@ SCRIPT = """
     otel_ml.shutdown()
     assert random.getstate() == state
 """
-
-
-@pytest.fixture
-def receiver(request):
-    receiver = Receiver().serve_grpc() if getattr(request, "param", "") == "grpc" else Receiver().serve_http()
-    yield receiver
-    receiver.stop()
 
 
 def send(tmp_path, receiver, **variables):
@@ -91,15 +83,15 @@ def test_the_standard_switch_turns_it_all_off(tmp_path, receiver):
 
 
 @pytest.mark.parametrize("trouble", ["refuses", "is busy", "hangs", "is down"])
-def test_a_bad_backend_costs_few_warnings_and_what_was_lost_is_told(tmp_path, receiver, trouble):
+def test_a_bad_backend_costs_one_warning_and_what_was_lost_is_told(tmp_path, receiver, trouble):
     receiver.status = {"refuses": 400, "is busy": 503}.get(trouble, 200)
     if trouble == "hangs":
         receiver.answering.clear()
     if trouble == "is down":
         receiver.stop()
     # The exporter would wait far longer than this test does, so exit must not depend on it.
-    result = send(tmp_path, receiver, OTEL_ML_OUT_DIR="run", OTEL_EXPORTER_OTLP_TIMEOUT="1000")
-    assert result.stderr.count("cannot send") == (0 if trouble == "hangs" else 2)
+    result = send(tmp_path, receiver, OTEL_ML_OUT_DIR="run", OTEL_EXPORTER_OTLP_TIMEOUT="99")
+    assert result.stderr.count("cannot send") == 1
     assert "could not be delivered" in result.stderr
     assert "nothing reached OTLP" in result.stderr and "  sent " not in result.stderr
     assert Recorded(tmp_path / "run").counts == {"train": 5}

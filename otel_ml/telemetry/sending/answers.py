@@ -31,7 +31,7 @@ class Cause(Enum):
         "Set OTEL_EXPORTER_OTLP_CERTIFICATE to its authority's file"
     )
     CLIENT_CERTIFICATE = (
-        "the server wants a client certificate that it trusts. "
+        "the server seems to want a client certificate that it trusts. "
         "Check OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY"
     )
     CREDENTIALS = "the credentials are missing, malformed or refused. Check OTEL_EXPORTER_OTLP_HEADERS"

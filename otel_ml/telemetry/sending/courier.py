@@ -61,10 +61,12 @@ class Courier:
         return self.deliver(items[:half]) + self.deliver(items[half:])
 
     def complain(self, answer: Answer) -> None:
-        """Once for each cause at each destination, whichever signal meets it first."""
+        """Once for each destination, whichever signal meets it first; and again for a new kind of trouble."""
+        assert answer.cause is not None
         link, self.trouble = self.link, answer
         message = f"cannot send {link.signal} to {link.address}: {answer.explain(link.signal)}"
-        warn_once((link.name, answer.cause), message)
+        kind = answer.cause if answer.cause.about_data else "outage" if self.delivered else "set-up"
+        warn_once((link.name, kind), message)
 
     def _insist(self, data: object) -> Answer:
         deadline, pause = time.monotonic() + self.patience, FIRST_PAUSE

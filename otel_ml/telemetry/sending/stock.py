@@ -40,7 +40,7 @@ class Link:
         self.address = name
 
     def send(self, data: object) -> Answer:
-        with private.uninstrumented() as logged:
+        with private.uninstrumented(), private.quiet() as logged:
             try:
                 if self._exporter.export(data).name == "SUCCESS":
                     return Answer()
@@ -56,21 +56,26 @@ class OtlpLink(Link):
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._heard: Answer | None = None
+        self._answered = False
         super().__init__(endpoint.signal, self._connect(), f"OTLP at {endpoint.host or endpoint.shown}")
         self.address = endpoint.shown
 
     def send(self, data: object) -> Answer:
-        if self._endpoint.protocol == GRPC and self._heard and self._heard.cause in (Cause.PORT, Cause.HOST):
-            self.close()  # gRPC would not try to connect again for up to two minutes.
-            self._exporter = self._connect()
-        self._heard = None
+        self._exporter, self._heard = self._exporter or self._connect(), None
         told = super().send(data)
         answer = self._heard or told
-        return (
-            answer._replace(detail=self._endpoint.hide_credentials(answer.detail))
-            if answer.detail
-            else answer
-        )
+        self._answered |= answer.cause is None
+        secure_grpc = self._endpoint.protocol == GRPC and not self._endpoint.url.startswith("http://")
+        if answer.cause is Cause.CUT_OFF and secure_grpc and not self._answered:
+            answer = Answer(Cause.CLIENT_CERTIFICATE)  # gRPC tells only its own log why.
+        if self._endpoint.protocol == GRPC and answer.cause and not answer.cause.about_data:
+            self.close()  # Or gRPC would keep connecting by its own clock, and log each failed handshake.
+        return answer._replace(detail=answer.detail and self._endpoint.hide_credentials(answer.detail))
+
+    def close(self) -> None:
+        exporter, self._exporter = self._exporter, None
+        if exporter is not None:
+            exporter.shutdown()
 
     def _connect(self) -> Any:
         endpoint = self._endpoint
@@ -140,7 +145,7 @@ def otlp_link(endpoint: Endpoint) -> Link:
 @contextmanager
 def _starting(name: str) -> Iterator[None]:
     try:
-        with private.uninstrumented():  # What it logs may quote a header.
+        with private.quiet():  # What it logs may quote a header.
             yield
     except Misconfigured:
         raise
