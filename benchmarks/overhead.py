@@ -3,22 +3,31 @@
 import argparse
 import statistics
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 
+from collector import live_backends
 from paired import added_percent
 from transformer import WARM_UP
 
 import otel_ml
 
 PROGRAM = Path(__file__).with_name("transformer.py")
-OURS = "otel-ml, defaults (target 1%)"
+OURS, LIVE = "otel-ml, defaults (target 1%)", "otel-ml to a Collector (target 1%)"
+ON = {"OTEL_ML_ENABLED": "true", "OTEL_ML_QUIET": "true"}
 ROWS = {
     "control: the same program": "nothing",
     "control: 500 µs planted": "planted",
     OURS: "nothing",
+    LIVE: "nothing",
     "five OpenTelemetry spans by hand": "spans",
     "TensorBoard": "tensorboard",
 }
+
+
+def compare(steps, tool, swap, variables):
+    return added_percent(([PROGRAM, steps, "nothing"], {}), ([PROGRAM, steps, tool], variables), swap)
 
 
 def check(folder, steps):
@@ -28,6 +37,20 @@ def check(folder, steps):
     assert set(run.step_table().phases) == {"data", "forward", "backward", "optimizer", "other"}
     assert len(run.tensor_names(collection="gradients")) == 51
     return run.tensor("gradient/Transformer_head.weight").steps()
+
+
+def to_folder(measure, steps):
+    with tempfile.TemporaryDirectory() as folder:
+        return measure(ON | {"OTEL_ML_OUT_DIR": folder}), f"  summarised {check(folder, steps)}"
+
+
+def to_collector(measure, steps):
+    with live_backends() as (endpoint, prometheus):
+        result = measure(ON | {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint})
+        time.sleep(1)  # For the Collector to pass the last request on.
+        assert prometheus.value("sum(ml_step_duration_seconds_count)") == WARM_UP + steps
+        assert prometheus.value("count(ml_tensor_gradients)") == 51
+    return result, ""
 
 
 def main():
@@ -42,12 +65,10 @@ def main():
             continue
         results = []
         for pair in range(options.pairs):
-            with tempfile.TemporaryDirectory() as folder:
-                on = {"OTEL_ML_ENABLED": "true", "OTEL_ML_OUT_DIR": folder, "OTEL_ML_QUIET": "true"}
-                base = [PROGRAM, options.steps, "nothing"], {}
-                other = [PROGRAM, options.steps, tool], on if row == OURS else {}
-                results.append(added_percent(base, other, swap=pair % 2))
-                note = f"  summarised {check(folder, options.steps)}" if row == OURS else ""
+            measure = partial(compare, options.steps, tool, pair % 2)
+            record = {OURS: to_folder, LIVE: to_collector}.get(row)
+            result, note = record(measure, options.steps) if record else (measure({}), "")
+            results.append(result)
         added, seconds = zip(*results, strict=True)
         step = statistics.median(seconds) / options.steps * 1e3
         pairs = " ".join(f"{percent:+.2f}" for percent in sorted(added))

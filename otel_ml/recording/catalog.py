@@ -28,6 +28,7 @@ MAX_COLLECTIONS = 1000
 FROM_SUMMARY = ("min", "max", "mean", "std", "l2")  # The reductions that need no pass of their own.
 
 _ALWAYS_RECORDED = {Keys.WEIGHTS, Keys.BIASES, Keys.GRADIENTS, Keys.LOSSES}
+_KINDS = {Keys.WEIGHTS, Keys.BIASES, Keys.GRADIENTS, Keys.OPTIMIZER_VARIABLES}
 _REST = "\0"
 
 # For each mode that a step may turn out to have, the schedules that would then pick it.
@@ -153,7 +154,8 @@ class Catalog:
         self._uses[name] = self._use_of(collection, name)
         if self._is_described(name):
             # For the tensors that are at home here but that the user's description leaves out.
-            self._uses[_REST + name] = self._use_of(Collection(name), _REST + name)
+            rest = Collection(name, save_histogram=collection.save_histogram)
+            self._uses[_REST + name] = self._use_of(rest, _REST + name)
         self._manager.add(collection)
         self._changed = True
 
@@ -199,7 +201,10 @@ class Catalog:
         if len(self._routes) >= MAX_TENSORS:
             warn_once("tensors", f"there are over {MAX_TENSORS:,} tensor names; later ones are not recorded")
             return ()
-        members = [*filter(None, [named]), *(each.name for each in self._patterns if each.matches(key[0]))]
+        found = [each.name for each in self._patterns if each.matches(key[0])]
+        if key[1] in _KINDS:  # A regex narrows these: a weight's gradient or momentum is still no weight.
+            found = [name for name in found if name not in _KINDS or name == key[1]]
+        members = [*filter(None, [named]), *found]
         rest = (_REST * self._is_described(home) + home for home in homes if home not in members)
         uses = (self._uses[each] for each in dict.fromkeys([*rest, *members]))
         route = self._routes[key] = tuple(use for use in uses if use.measured or use.filed)

@@ -80,3 +80,8 @@ def test_a_damaged_file_is_a_value_error(text):
 def test_worker_names(name, worker):
     path = f"s3://a__b/collections/000000000/{name}_collections.json"
     assert get_worker_name_from_collection_file(path) == worker
+
+
+def test_loading_from_s3_points_to_what_can():
+    with pytest.raises(ValueError, match=r"otel_ml\.load_collections"):
+        CollectionManager.load("s3://bucket/run/collections/000000000/worker_0_collections.json")

@@ -117,7 +117,7 @@ def test_the_applications_spans_nest_under_steps_that_are_picked_in_advance(appl
     assert [(span.attributes["ml.loss"], span.links[0].context) for span in steps] == [
         (number, job.context) for number in (0, 2)
     ]
-    assert {span.parent for span in application.named("forward")} == {span.context for span in steps}
+    assert [span.parent for span in application.named("forward")] == [span.context for span in steps]
 
 
 def test_a_predict_step_nests_both_ways_and_follows_its_requests_sampling(application):

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from otel_ml import tensors
 from otel_ml.tensors import has_data, is_shard, reduce, shape_of, summarize, summarize_later, to_numpy
 from tests.tensors.reference import check, strictly
 
@@ -345,3 +346,17 @@ def test_dispatch_modes_see_none_of_it(path):
     with Forbid():
         summary = summarize(tensor)
     check(summary, tensor)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_a_glance_agrees_with_the_long_way_and_leaves_the_tensor_free(dtype):
+    tensor = torch.linspace(-2, 3, 24).reshape(2, 3, 4).to(dtype)
+    expected = tensor.clone().numpy()
+    seen = tensors.glance(tensor, summary=True, values=True)
+    if tensors.kernel_name() == "numpy":
+        assert seen is None
+        return
+    assert (seen.shape, seen.summary) == ((2, 3, 4), tensors.summarize(expected))
+    assert tensors.glance(tensor.transpose(0, 1), summary=True, values=True) is None
+    tensor.zero_().resize_(1000)
+    np.testing.assert_array_equal(seen.values, expected, strict=True)

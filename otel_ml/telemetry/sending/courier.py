@@ -71,7 +71,7 @@ class Courier:
     def _insist(self, data: object) -> Answer:
         deadline, pause = time.monotonic() + self.patience, FIRST_PAUSE
         while True:
-            with nullcontext() if self._tried else _GATES[self.link.signal].closed():
+            with nullcontext() if self._tried and self.link.fork_safe else _GATES[self.link.signal].closed():
                 self._tried = True
                 answer = self.link.send(data)
             if answer.cause is None or not answer.cause.transient:

@@ -34,6 +34,8 @@ _REPLIES = {
 class Link:
     """Any exporter."""
 
+    fork_safe = True  # In the middle of any request but its first.
+
     def __init__(self, signal: Signal, exporter: Any, name: str) -> None:
         self.signal, self._exporter = signal, exporter
         self.name = name  # Of the destination, which both signals may share.
@@ -58,7 +60,7 @@ class OtlpLink(Link):
         self._heard: Answer | None = None
         self._answered = False
         super().__init__(endpoint.signal, self._connect(), f"OTLP at {endpoint.host or endpoint.shown}")
-        self.address = endpoint.shown
+        self.address, self.fork_safe = endpoint.shown, endpoint.protocol != GRPC
 
     def send(self, data: object) -> Answer:
         self._exporter, self._heard = self._exporter or self._connect(), None

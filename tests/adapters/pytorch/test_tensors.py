@@ -301,3 +301,11 @@ def test_two_ranks_with_sharded_parameters_each_measure_their_own_part(tmp_path)
     assert {point["ml.tensor.part"] for point in recorded.points("ml.tensor.gradients")} == {"shard"}
     roots = [span for span in recorded.spans if span["name"] == "train step"]
     assert (len(roots), len({span["traceId"] for span in roots})) == (6, 3)
+
+
+def test_a_regex_narrows_the_weights_and_lets_in_no_gradient_or_momentum(record):
+    narrowed = Collection("weights", include_regex="fc1.weight", save_histogram=False)
+    with record(collections=[narrowed]) as recorded:
+        train(*setup(momentum=0.9), loader(2))
+    assert recorded.run.tensor_names(regex="weight") == ["Net_fc1.weight"]
+    assert "ml.tensor.weights" not in recorded.metric_names and "ml.tensor.biases" in recorded.metric_names
