@@ -22,18 +22,20 @@ real_clock = time.time_ns, time.perf_counter_ns
 WIDTH = 768
 LAYER = {
     **{f"{norm}.{part}": (WIDTH,) for norm in ("ln_1", "ln_2") for part in ("weight", "bias")},
-    "attn.c_attn.weight": (WIDTH, 3 * WIDTH), "attn.c_attn.bias": (3 * WIDTH,),
-    "attn.c_proj.weight": (WIDTH, WIDTH), "attn.c_proj.bias": (WIDTH,),
-    "mlp.c_fc.weight": (WIDTH, 4 * WIDTH), "mlp.c_fc.bias": (4 * WIDTH,),
-    "mlp.c_proj.weight": (4 * WIDTH, WIDTH), "mlp.c_proj.bias": (WIDTH,),
+    "attn.c_attn.weight": (WIDTH, 3 * WIDTH),
+    "attn.c_attn.bias": (3 * WIDTH,),
+    "attn.c_proj.weight": (WIDTH, WIDTH),
+    "attn.c_proj.bias": (WIDTH,),
+    "mlp.c_fc.weight": (WIDTH, 4 * WIDTH),
+    "mlp.c_fc.bias": (4 * WIDTH,),
+    "mlp.c_proj.weight": (4 * WIDTH, WIDTH),
+    "mlp.c_proj.bias": (WIDTH,),
 }
 SHAPES = {
-
-        "wte.weight": (50257, WIDTH),
-        "wpe.weight": (1024, WIDTH),
-        "ln_f.weight": (WIDTH,),
-        "ln_f.bias": (WIDTH,)
-    ,
+    "wte.weight": (50257, WIDTH),
+    "wpe.weight": (1024, WIDTH),
+    "ln_f.weight": (WIDTH,),
+    "ln_f.bias": (WIDTH,),
     **{f"h.{layer}.{name}": shape for layer in range(12) for name, shape in LAYER.items()},
 }
 

@@ -89,13 +89,13 @@ SUMMARY_INTERVAL = 100
 
 
 class Budget:
-    """Together the shares come to 0.4% of step time, which leaves the rest of 1% to the hot path."""
+    """Together the shares come to 0.3% of step time, which leaves the rest of 1% to the hot path."""
 
     def __init__(self) -> None:
-        self.traces = Pace(base=1, share=0.001, grace=15 * _MILLISECOND, guess=300_000)
-        self.points = Pace(base=1, share=0.0003, grace=4 * _MILLISECOND, guess=30_000)
+        self.traces = Pace(base=1, share=0.0006, grace=10 * _MILLISECOND, guess=300_000)
+        self.points = Pace(base=1, share=0.0002, grace=4 * _MILLISECOND, guess=30_000)
         self.summaries = Pace(
-            base=SUMMARY_INTERVAL, share=0.0025, grace=40 * _MILLISECOND, guess=_MILLISECOND
+            base=SUMMARY_INTERVAL, share=0.0022, grace=40 * _MILLISECOND, guess=_MILLISECOND
         )
         self.failed_steps = Allowance(burst=20, per_second=0.1)
         self.slow_steps = Allowance(burst=10, per_second=0.1)

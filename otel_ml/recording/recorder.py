@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from otel_ml.telemetry.system import Accelerator
 
 BATCH = 4096
-TICK_SECONDS = 3.0  # How long a finished step can stay unwritten.
+TICK_SECONDS = 4.0  # How long a finished step can stay unwritten.
 MAX_WAITING = 256  # Steps that an accelerator may lag behind before we wait for it.
 
 

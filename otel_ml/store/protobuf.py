@@ -1,4 +1,4 @@
-"""As much of protobuf's wire format as event files need."""
+"""As much of protobuf's wire format as event files and OTLP metrics need."""
 
 from __future__ import annotations
 
@@ -10,7 +10,12 @@ from otel_ml.store.limits import MAX_MESSAGE_FIELDS
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 
 
+_ONE_BYTE = tuple(bytes([value]) for value in range(128))
+
+
 def varint(value: int) -> bytes:
+    if 0 <= value < 128:
+        return _ONE_BYTE[value]
     value &= 2**64 - 1
     encoded = bytearray()
     while value > 127:

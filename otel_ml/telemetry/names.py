@@ -43,6 +43,7 @@ class SeriesAttributes(dict[str, Any]):
     """A series' attributes. They never change, so an exporter may keep its encoding of them here."""
 
     json: str | None = None
+    protobuf: bytes | None = None
     weight: int | None = None
 
 

@@ -95,14 +95,20 @@ class Step:
         self._own("saved", dict)[name] = value
 
     def observe(self, name: str, value: float) -> None:
-        self._own("observed", dict).setdefault(name, value)
+        if self.observed is _NOTHING:  # This and `add` run on every step, and only on its own thread.
+            self.observed, self.has_values = {name: value}, True
+        else:
+            self._own("observed", dict).setdefault(name, value)
 
     def set_norm(self, gradients: int, value: float) -> None:
         self._own("norms", dict)[gradients] = value
 
     def add(self, name: str, value: float) -> None:
-        sums = self._own("sums", dict)
-        sums[name] = sums[name] + value if name in sums else value
+        sums: Any = self.sums
+        if sums is _NOTHING:
+            self.sums, self.has_values = {name: value}, True
+        else:
+            sums[name] = sums[name] + value if name in sums else value
 
     def add_criterion(self, name: str, value: float) -> None:
         criteria = self._own("criteria", list)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,9 +18,6 @@ from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Pass
 from otel_ml.telemetry.stamps import BACKWARD, now
 from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, Step
-
-if TYPE_CHECKING:
-    pass
 
 _NODES_SEARCHED = 16
 _COMPILED_STEP = "inside a compiled function, forward time shows as other, with no batch size or activations"
@@ -234,6 +231,8 @@ def _add_to_loss(step: Step, value: float) -> None:
 
 
 def _listed(value: Any) -> list[torch.Tensor]:
+    if type(value) is torch.Tensor:
+        return [value]
     values = value if isinstance(value, (list, tuple)) else [value]
     return [each for each in values if isinstance(each, torch.Tensor)]
 

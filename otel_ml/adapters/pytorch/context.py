@@ -14,6 +14,7 @@ from otel_ml.adapters.pytorch.capture import Capture
 from otel_ml.adapters.pytorch.devices import Devices
 from otel_ml.adapters.pytorch.models import ByIdentity, Models, Named, has_weights, is_loss, unwrapped
 from otel_ml.adapters.pytorch.wrapping import Nesting
+from otel_ml.recording import active
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Model, Pass, Updater
 from otel_ml.recording.run import Run
@@ -22,6 +23,8 @@ from otel_ml.telemetry.step import Step
 
 if TYPE_CHECKING:
     from otel_ml.recording.catalog import Look
+
+_marked_step = active.step.get
 
 
 class Root(Model):
@@ -53,6 +56,7 @@ class Context:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.habits = run.loops.habits
+        self._thread = run.loops.thread
         self.nesting = Nesting()
         self.devices = Devices()
         self.updaters: ByIdentity[Updater] = ByIdentity(on_death=self.habits.remove_updater)
@@ -64,6 +68,8 @@ class Context:
         """None where what PyTorch does is no part of a loop of the program's."""
         if self.devices.any and self.devices.capturing():
             return None
+        if (loop := self._thread.loop) is not None and _marked_step() is None:
+            return loop
         if not self.run.recorder.awake and torch.utils.data.get_worker_info() is not None:
             return None
         return self.run.loop()

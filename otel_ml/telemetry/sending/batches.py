@@ -36,7 +36,7 @@ def weigh_point(item: tuple[Stream, Any]) -> int:
     stream, point = item
     attributes = point.attributes
     if attributes.weight is None:
-        attributes.weight = 40 + _weigh(attributes)
+        attributes.weight = 40 + len(str(attributes))
     if stream.form == "exponential":
         return attributes.weight + 3 * (len(point.positive.bucket_counts) + len(point.negative.bucket_counts))  # type: ignore[no-any-return]
     return attributes.weight + 24 * len(stream.bounds)  # type: ignore[no-any-return]

@@ -21,6 +21,8 @@ from otel_ml.telemetry.sending.variables import Signal, number
 QUEUE = {"traces": 16_384, "metrics": 131_072}
 BATCH = {"traces": 512, "metrics": 4000}
 _INTERVALS = {"traces": ("OTEL_BSP_SCHEDULE_DELAY", 5000), "metrics": ("OTEL_METRIC_EXPORT_INTERVAL", 60_000)}
+# A small request costs much for each item, but thinning its items would save little of that.
+_MOST_COST = {"traces": 300_000, "metrics": 20_000}
 _FOLDER_BATCH = 1000
 _POINT_BYTES = 500  # Roughly, for the run folder's queue, which counts bytes.
 
@@ -91,7 +93,7 @@ class PushChannel(Channel):
         self._courier = Courier(link, packager(signal, resource), weigh, self.outbox.pause)
         self._timeline = Timeline() if signal == "metrics" and isinstance(link, OtlpLink) else None
         self._items: list[Any] = []
-        self._charge: Charge | None = None
+        self._cost = _MOST_COST[signal] // 2  # Of one item, in nanoseconds.
 
     @property
     def delivered(self) -> bool:  # type: ignore[override]
@@ -106,7 +108,8 @@ class PushChannel(Channel):
         return self._courier.unwanted or self.dropped > 0
 
     def add(self, items: list[Any], charge: Charge | None) -> None:
-        self._charge = charge if items and charge else self._charge
+        if charge is not None:
+            charge(len(items) * self._cost)  # Now, since the budget decides many times before they are sent.
         if self._timeline is None:
             self._items += items
         else:
@@ -132,11 +135,13 @@ class PushChannel(Channel):
     def _post(self) -> None:
         items, self._items = self._items if self._timeline is None else self._timeline.take(), []
         for batch in cut(items, self._length):
-            self.outbox.put(partial(self._deliver, batch), items=len(batch), charge=self._charge)
-        self._charge = None
+            self.outbox.put(partial(self._deliver, batch), items=len(batch))
 
     def _deliver(self, batch: Sequence[Any]) -> None:
-        if (lost := self._courier.deliver(batch)) and not self._courier.unwanted:
+        started = time.thread_time_ns()
+        lost = self._courier.deliver(batch)
+        self._cost = min((time.thread_time_ns() - started) // len(batch), _MOST_COST[self.signal])
+        if lost and not self._courier.unwanted:
             self.outbox.count_dropped(lost)
 
 

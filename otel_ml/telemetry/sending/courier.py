@@ -47,18 +47,19 @@ class Courier:
             and self.trouble.cause in (Cause.PATH, Cause.SIGNAL)
         )
 
-    def deliver(self, items: Sequence[Any]) -> int:
+    def deliver(self, items: Sequence[Any], weights: Sequence[int] = ()) -> int:
         """Returns how many were not taken."""
         if time.monotonic() < self._rests_until:
             return len(items)
-        weight = sum(map(self._weigh, items))
+        weights = weights or list(map(self._weigh, items))
+        weight = sum(weights)
         if weight <= self._max_bytes or len(items) == 1:
             answer = self._insist(self.package(items))
             if answer.cause is not Cause.TOO_LARGE or len(items) == 1:
                 return self._conclude(answer, len(items))
             self._max_bytes = weight // 2
         half = len(items) // 2
-        return self.deliver(items[:half]) + self.deliver(items[half:])
+        return self.deliver(items[:half], weights[:half]) + self.deliver(items[half:], weights[half:])
 
     def complain(self, answer: Answer) -> None:
         """Once for each destination, whichever signal meets it first; and again for a new kind of trouble."""

@@ -1,22 +1,25 @@
 """Stock exporters, one try at a time.
 
 An OTLP exporter retries for up to a minute, logs each failure, and then says only that it failed. So it
-still encodes, compresses and connects, but its one request goes through a tap: we keep the real answer,
-and it is told that all went well.
+still reads its variables and connects, but its one request goes through a tap: we keep the real answer,
+and it is told that all went well. The tap also puts in metrics that we have encoded ourselves.
 """
 
 from __future__ import annotations
 
+import gzip
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any
 
-from opentelemetry.sdk.metrics.export import MetricExporter
+from opentelemetry.sdk.metrics.export import MetricExporter, MetricsData
 
 from otel_ml.telemetry import private
-from otel_ml.telemetry.sending import answers, variables
+from otel_ml.telemetry.sending import answers, variables, wire
 from otel_ml.telemetry.sending.answers import Answer, Cause
 from otel_ml.telemetry.sending.variables import GRPC, Endpoint, Misconfigured, Signal
 
@@ -25,6 +28,12 @@ _CLASSES = {
     "metrics": ("metric_exporter", "OTLPMetricExporter"),
 }
 _GRPC_COMPRESSIONS = {"none": "NoCompression", "gzip": "Gzip", "deflate": "Deflate"}
+_COMPRESSORS: dict[str, Any] = {
+    "none": bytes,
+    "gzip": partial(gzip.compress, compresslevel=3),
+    "deflate": zlib.compress,
+}
+_NO_METRICS = MetricsData([])
 _REPLIES = {
     "traces": ("trace.v1.trace_service_pb2", "ExportTraceServiceResponse"),
     "metrics": ("metrics.v1.metrics_service_pb2", "ExportMetricsServiceResponse"),
@@ -59,12 +68,18 @@ class OtlpLink(Link):
         self._endpoint = endpoint
         self._heard: Answer | None = None
         self._answered = False
+        self._encoded: bytes | None = None
+        self._tapped = False
         super().__init__(endpoint.signal, self._connect(), f"OTLP at {endpoint.host or endpoint.shown}")
         self.address, self.fork_safe = endpoint.shown, endpoint.protocol != GRPC
 
     def send(self, data: object) -> Answer:
         self._exporter, self._heard = self._exporter or self._connect(), None
-        told = super().send(data)
+        if isinstance(data, MetricsData) and self._tapped:
+            self._encoded = wire.encode_metrics(data)
+            super().send(_NO_METRICS)
+            self._encoded = None
+        told = self._heard or super().send(data)  # Where there is no tap, the exporter does it all.
         answer = self._heard or told
         self._answered |= answer.cause is None
         secure_grpc = self._endpoint.protocol == GRPC and not self._endpoint.url.startswith("http://")
@@ -91,8 +106,13 @@ class OtlpLink(Link):
             return getattr(stock, name)(**options, compression=compression, session=self._session())
         compression = stock.Compression[_GRPC_COMPRESSIONS[endpoint.compression]]
         exporter = getattr(stock, name)(**options, compression=compression)
-        private.wrap_grpc_call(exporter, lambda call: self._tap(call, answers.of_reply, None))
+        private.wrap_grpc_call(
+            exporter, lambda call: self._tap(partial(self._call, call), answers.of_reply, None)
+        )
         return exporter
+
+    def _call(self, call: Callable[..., Any], request: Any, **options: Any) -> Any:
+        return call(request if self._encoded is None else type(request).FromString(self._encoded), **options)
 
     def _session(self) -> Any:
         """None leaves the exporter its own, where a credential provider makes that."""
@@ -110,6 +130,8 @@ class OtlpLink(Link):
         all_well.status_code = 200
 
         def post(*arguments: Any, **options: Any) -> Any:
+            if self._encoded is not None:
+                options["data"] = _COMPRESSORS[self._endpoint.compression](self._encoded)
             # Given outright, or REQUESTS_CA_BUNDLE would beat OTEL_EXPORTER_OTLP_CERTIFICATE. A redirect
             # would turn the POST into a GET, which a login page answers with 200.
             return request(*arguments, **{"verify": session.verify, **options, "allow_redirects": False})
@@ -118,6 +140,8 @@ class OtlpLink(Link):
         return session
 
     def _tap(self, call: Callable[..., Any], read: Callable[[Any], Answer], all_well: object) -> Any:
+        self._tapped = True
+
         def tapped(*arguments: Any, **options: Any) -> object:
             try:
                 self._heard = read(call(*arguments, **options))
