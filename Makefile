@@ -9,7 +9,7 @@ FLOOR_TESTS := $(addprefix tests/,backends cli collections_ exporters recording 
 # The set-up is redone when one of these changes.
 SET_UP := $(wildcard requirements/*.* otel_ml/*/*.c otel_ml/*/*.h) pyproject.toml hatch_build.py otel_ml_startup.pth
 
-.PHONY: demo test test-floor lint tools optional-tools backends bench
+.PHONY: demo test test-all test-floor test-estimator test-mxnet lint tools optional-tools backends bench
 .NOTPARALLEL:
 
 demo: .venv/demo.stamp
@@ -22,6 +22,12 @@ test: .venv/dev.stamp optional-tools
 # The tests that need no framework, on the oldest Python, OpenTelemetry and NumPy that are supported.
 test-floor: .venv-floor/floor.stamp optional-tools
 	.venv-floor/bin/python -m pytest -n 2 $(FLOOR_TESTS)
+
+# These two frameworks cannot share an environment with the rest.
+test-estimator test-mxnet: test-%: .venv-%/own.stamp optional-tools
+	.venv-$*/bin/python -m pytest tests/legacy/$*_
+
+test-all: test test-floor test-estimator test-mxnet
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -51,4 +57,9 @@ optional-tools:
 
 .venv-floor/floor.stamp: $(SET_UP)
 	$(INSTALL) environment .venv-floor requirements/floor.txt --prefer 3.10
+	@touch $@
+
+.PRECIOUS: .venv-%/own.stamp
+.venv-%/own.stamp: $(SET_UP)
+	$(INSTALL) environment .venv-$* requirements/$*.txt --prefer 3.11
 	@touch $@

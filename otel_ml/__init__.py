@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from otel_ml.tensors import summarize as summarize
 
 _EXPORTS = {
-    "adapters.session": "init shutdown watch get_collections",
+    "adapters.session": "init shutdown watch callback get_collections",
     "recording.api": "step phase save_scalar save_tensor",
     "recording.iterating": "steps",
     "tensors": "summarize Summary",

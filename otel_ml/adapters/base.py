@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from otel_ml._faults import warn_once
 from otel_ml.recording.run import Run
 
 
@@ -39,17 +41,27 @@ class Patches:
 class Adapter(ABC):
     """Tells a run's loops what a framework does. It is made once the program has imported the framework."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, run: Run, module: str) -> None:
+        self.run, self.module = run, module
         self.patches = Patches()
 
     @abstractmethod
     def instrument(self) -> None:
         """Patch the framework, only through `self.patches`."""
 
-    @abstractmethod
     def watch(self, model: Any, name: str | None) -> bool:
         """Record this model's tensors under `name`. False if it is not of this framework."""
+        return False
+
+    def missing(self, what: str, effect: str) -> None:
+        """A hook point has moved, or this version never had it."""
+        framework = self.module.partition(".")[0]
+        version = getattr(sys.modules.get(framework), "__version__", "(of unknown version)")
+        warn_once((framework, what), f"{framework} {version} has no {what}, so {effect}")
 
     def uninstrument(self) -> None:
         self.patches.undo()
+
+
+# By `Adapter.module`. A callback that the user holds may outlive a run, so it looks its adapter up here.
+at_work: dict[str, Adapter] = {}

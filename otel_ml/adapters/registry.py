@@ -4,50 +4,73 @@ from __future__ import annotations
 
 from functools import partial
 from importlib import import_module
+from typing import NamedTuple
 
 from otel_ml._faults import contain, warn_once
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters import base
 from otel_ml.adapters.imports import ImportWatcher
 from otel_ml.recording.run import Run
 from otel_ml.settings import Settings
 
-# By the module whose import brings each one in, which is also its name in OTEL_ML_DISABLED_ADAPTERS.
-ADAPTERS = {"torch": ("otel_ml.adapters.pytorch.adapter", "PyTorchAdapter")}
-_ALIASES = {"pytorch": "torch"}
+
+class Entry(NamedTuple):
+    package: str  # Under `otel_ml.adapters`. Its module `adapter` has the class, and any `make_callback`.
+    class_name: str
+    modules: tuple[str, ...]  # The import of each of these brings one in.
+    has_callback: bool = True
 
 
-def is_disabled(module: str, settings: Settings) -> bool:
-    return module in {_ALIASES.get(name, name) for name in settings.disabled_adapters}
+# By their names in OTEL_ML_DISABLED_ADAPTERS.
+ADAPTERS = {
+    "torch": Entry("pytorch", "PyTorchAdapter", ("torch",), False),
+    "tensorflow": Entry("tensorflow", "TensorFlowAdapter", ("tensorflow",), False),
+    "keras": Entry("keras", "KerasAdapter", ("keras",)),
+    "estimator": Entry("estimator", "EstimatorAdapter", ("tensorflow_estimator.python.estimator.estimator",)),
+    "xgboost": Entry("xgboost", "XGBoostAdapter", ("xgboost",)),
+    "mxnet": Entry("mxnet", "MXNetAdapter", ("mxnet",), False),
+    "lightning": Entry("lightning", "LightningAdapter", ("lightning.pytorch", "pytorch_lightning")),
+    "transformers": Entry("transformers", "TransformersAdapter", ("transformers.trainer",)),
+}
+ALIASES = {"pytorch": "torch", "pytorch_lightning": "lightning", "huggingface": "transformers"}
+
+
+def is_disabled(name: str, settings: Settings) -> bool:
+    return name in {ALIASES.get(each, each) for each in settings.disabled_adapters}
 
 
 class Adapters:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._adapters: list[Adapter] = []
+        self._adapters: list[base.Adapter] = []
         self._watcher = ImportWatcher()
 
     def start(self) -> None:
         options = self._run.recorder.options
-        for module in ADAPTERS:
-            instrument = options.instrument and not is_disabled(module, options.settings)
-            self._watcher.when_imported(module, partial(self._add, module, instrument))
+        for name, entry in ADAPTERS.items():
+            instrument = options.instrument and not is_disabled(name, options.settings)
+            for module in entry.modules:
+                self._watcher.when_imported(module, partial(self._add, entry, module, instrument))
 
     def watch(self, model: object, name: str | None) -> None:
-        if not any(adapter.watch(model, name) for adapter in self._adapters):
+        # PyTorch last: a Keras model may be a torch module too.
+        order = sorted(self._adapters, key=lambda adapter: adapter.module == "torch")
+        if not any(adapter.watch(model, name) for adapter in order):
             kind = type(model).__name__
-            warn_once(("watch", kind), f"a {kind} cannot be watched: it is no model of {', '.join(ADAPTERS)}")
+            warn_once(("watch", kind), f"a {kind} cannot be watched: it is no model of a framework that we know")
 
     def stop(self) -> None:
         self._watcher.stop()
         while self._adapters:
-            self._adapters.pop().uninstrument()
+            adapter = self._adapters.pop()
+            base.at_work.pop(adapter.module, None)
+            adapter.uninstrument()
 
-    def _add(self, module: str, instrument: bool) -> None:
-        """An adapter that does not instrument still serves `watch` and `save_scalar`."""
+    def _add(self, entry: Entry, module: str, instrument: bool) -> None:
+        """An adapter that does not instrument still serves `watch`, `save_scalar` and its callback."""
         adapter = None
         try:
-            path, name = ADAPTERS[module]
-            adapter = getattr(import_module(path), name)(self._run)
+            kind = getattr(import_module(f"otel_ml.adapters.{entry.package}.adapter"), entry.class_name)
+            adapter = base.at_work[module] = kind(self._run, module)
             self._adapters.append(adapter)
             if instrument:
                 adapter.instrument()

@@ -8,10 +8,11 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from otel_ml import _faults
-from otel_ml.adapters.registry import Adapters
+from otel_ml.adapters.registry import ADAPTERS, ALIASES, Adapters
 from otel_ml.recording import active
 from otel_ml.recording.options import Options
 from otel_ml.recording.run import Run
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
     from otel_ml.collections import Collection, CollectionManager, SaveConfig
 
-__all__ = ["get_collections", "init", "shutdown", "watch"]
+__all__ = ["callback", "get_collections", "init", "shutdown", "watch"]
 
 
 class Session:
@@ -201,6 +202,23 @@ def watch(model: object, name: str | None = None) -> None:
             session._adapters.watch(model, name)
         except Exception as error:
             _faults.contain(error, "watching a model")
+
+
+def callback(framework: str) -> Any:
+    """A callback or hook to hand to `keras`, `lightning`, `transformers`, `xgboost` or `estimator` yourself.
+
+    It records also where that adapter patches nothing, and nothing counts twice where it does. If no run
+    has been started, this starts one. Raises ValueError for any other name.
+    """
+    known = [name for name, entry in ADAPTERS.items() if entry.has_callback]
+    name = str(framework).strip().lower()
+    if ALIASES.get(name, name) not in known:
+        raise ValueError(f"callback takes one of {', '.join(known)}, not {framework!r}")
+    if _session is None:
+        init()
+    return import_module(
+        f"otel_ml.adapters.{ADAPTERS[ALIASES.get(name, name)].package}.adapter"
+    ).make_callback(name)
 
 
 def get_collections() -> Mapping[str, Collection]:

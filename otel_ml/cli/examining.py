@@ -85,10 +85,16 @@ def _settings(resolved: Settings, enabled: bool) -> Iterator[tuple[str, dict[str
 
 
 def _frameworks(resolved: Settings) -> Iterator[tuple[str, dict[str, str]]]:
-    for module in ADAPTERS:
-        if module in sys.modules or util.find_spec(module) is not None:
-            adapter = "disabled" if is_disabled(module, resolved) else "on"
-            yield module, {"version": _version(module), "adapter": adapter}
+    for name, entry in ADAPTERS.items():
+        packages = (module.partition(".")[0] for module in entry.modules)
+        if package := next((each for each in packages if each in sys.modules or util.find_spec(each)), None):
+            yield (
+                name,
+                {
+                    "version": _version(package),
+                    "adapter": "disabled" if is_disabled(name, resolved) else "on",
+                },
+            )
 
 
 def _version(name: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from otel_ml._faults import warn_once
@@ -64,6 +64,7 @@ class Catalog:
         self._routes: dict[tuple[str, str | None], tuple[Use, ...]] = {}
         self._lock = threading.RLock()
         self._changed = True
+        self._recorded = set(_ALWAYS_RECORDED)
 
         chosen = {collection.name: copy.deepcopy(collection) for collection in settings.collections}
         if settings.include_regex:
@@ -87,11 +88,33 @@ class Catalog:
             schedules.setdefault(key, own.for_mode(mode) if own else None)
         return Lane(mode, schedules)
 
+    def include(
+        self,
+        names: Iterable[str],
+        recorded: Iterable[str] = (),
+        regexes: Mapping[str, list[str]] | None = None,
+    ) -> None:
+        """Add a framework's default collections. Those in `recorded` need not be chosen to be filled.
+
+        `regexes` replace PyTorch's in the collections file, by which readers find members.
+        """
+        with self._lock:
+            self._recorded.update(recorded)
+            for name in sorted({*names, *self._recorded} - self._uses.keys()):
+                self._add(Collection(name))
+            for name, own in (regexes or {}).items():
+                if not self._is_described(name):
+                    self._manager.collections[name].include_regex = own
+            self._changed = True
+
+    def is_chosen(self, name: str) -> bool:
+        return name in self._chosen
+
     def route(self, name: str, home: str) -> tuple[Use, ...]:
         """The collections of a tensor that an adapter found. `home` says what kind of tensor it is."""
         route = self._routes.get((name, home))
         if route is None:
-            recorded = home in _ALWAYS_RECORDED or (home in self._chosen and not self._is_described(home))
+            recorded = home in self._recorded or (home in self._chosen and not self._is_described(home))
             route = self._remember((name, home), [home] if recorded else [])
         return route
 

@@ -22,11 +22,34 @@ class Lane:
         """None stands for the default schedule."""
         self.mode, self._schedules = mode, schedules
         self.paced = schedules[RUN] is None
-        self.by_hand = False  # The user marks this mode's steps, so adapters do not count them.
+        self.by_hand = False  # This mode's steps are marked, so they are not looked for.
+        self.by_user = False  # And not only for as long as a framework's loop runs.
+        self._claims = 0
+        self.first = 0  # Where a resumed training began.
         self._take_number = itertools.count().__next__  # Atomic, unlike `+= 1`.
         self.upcoming = 0
         self.finished: list[Step | bytes] = []
         self.set_interval(SUMMARY_INTERVAL)
+
+    def claim(self) -> None:
+        self._claims, self.by_hand = self._claims + 1, True
+
+    def release(self) -> None:
+        self._claims -= 1
+        self.by_hand = self.by_user or self._claims > 0
+
+    def skip_to(self, number: int) -> None:
+        if number > self.upcoming:
+            self.first = self.first if self.upcoming > self.first else number
+            self._count_from(number)
+            self.set_interval(self.interval)
+
+    def give_back(self, number: int) -> None:
+        if self.upcoming == number + 1:
+            self._count_from(number)
+
+    def _count_from(self, number: int) -> None:
+        self._take_number, self.upcoming, self.quiet_until = itertools.count(number).__next__, number, 0
 
     def set_interval(self, interval: int) -> None:
         """The budget's interval. It applies only if the user set none."""
@@ -34,7 +57,7 @@ class Lane:
         strides, listed = [], set()
         for key, schedule in self._schedules.items():
             strides.append(schedule.save_interval if schedule else self._default_interval(key))
-            listed |= set(schedule.save_steps if schedule else _EARLY_STEPS)
+            listed |= set(schedule.save_steps if schedule else (self.first + each for each in _EARLY_STEPS))
         # A step can be due only if it is listed or a multiple of the stride: the hot path's quick test.
         self.stride, self.listed = math.gcd(*strides), frozenset(listed)
         self.quiet_until = 0  # No step from `upcoming` to just below this is due.
@@ -73,7 +96,7 @@ class Lane:
     def _picks(self, key: str, schedule: SaveConfigMode | None, number: int) -> bool:
         if schedule is not None:
             return schedule.should_save_step(number)
-        return number in _EARLY_STEPS or number % self._default_interval(key) == 0
+        return number - self.first in _EARLY_STEPS or number % self._default_interval(key) == 0
 
     def _default_interval(self, key: str) -> int:
         return self.interval if key == RUN else SUMMARY_INTERVAL

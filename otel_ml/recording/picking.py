@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from otel_ml.recording.budget import Allowance, Budget, Pace
+from otel_ml.recording.lane import Lane
 from otel_ml.store.table import FAILED, StepBlock
 from otel_ml.telemetry.step import LOSS
 
@@ -19,7 +20,8 @@ _REMEMBERED = 101
 class Picker:
     """For one mode."""
 
-    def __init__(self, budget: Budget, trace_interval: int | None) -> None:
+    def __init__(self, budget: Budget, trace_interval: int | None, lane: Lane) -> None:
+        self._lane = lane
         self._budget, self._trace_interval = budget, trace_interval
         self._recent = np.empty(0, np.int64)
         self._usual = 0.0
@@ -48,7 +50,8 @@ class Picker:
         if self._trace_interval is not None:
             return number % self._trace_interval == 0
         pace = self._budget.traces
-        return number < max(FIRST_STEPS, pace.free) or number % pace.interval(self.step_time) == 0
+        early = number - self._lane.first < max(FIRST_STEPS, pace.free)
+        return early or number % pace.interval(self.step_time) == 0
 
     def measured(self, block: StepBlock, traced: Mask) -> Mask:
         picked: Mask = traced | self._paced(block, self._budget.points)
@@ -56,7 +59,9 @@ class Picker:
         return picked
 
     def _paced(self, block: StepBlock, pace: Pace) -> Mask:
-        picked: Mask = (block.steps < FIRST_STEPS) | (block.steps % pace.interval(self.step_time) == 0)
+        picked: Mask = (block.steps < self._lane.first + FIRST_STEPS) | (
+            block.steps % pace.interval(self.step_time) == 0
+        )
         picked[: pace.free] = True
         return picked
 

@@ -133,7 +133,7 @@ class Pipeline:
 
     def _picker(self, mode: str) -> Picker:
         return self._pickers.get(mode) or self._pickers.setdefault(
-            mode, Picker(self.budget, self._settings.trace_interval)
+            mode, Picker(self.budget, self._settings.trace_interval, self._recorder.lane(mode))
         )
 
     def _count(self, mode: str, block: StepBlock, examples: Examples) -> None:

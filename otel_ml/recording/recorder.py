@@ -18,10 +18,12 @@ from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import TRAIN, Afterthought, Reading, Step
 
 if TYPE_CHECKING:
-    from otel_ml.recording.catalog import Catalog, Use
+    from otel_ml.recording.catalog import Catalog, Look, Use
     from otel_ml.recording.nesting import Nesting
     from otel_ml.recording.pipeline import Pipeline
     from otel_ml.telemetry.system import Accelerator
+
+Found = tuple[str, Any, tuple["Use", ...]]
 
 BATCH = 4096
 TICK_SECONDS = 4.0  # How long a finished step can stay unwritten.
@@ -87,9 +89,20 @@ class Recorder:
     def lane(self, mode: str) -> Lane:
         return self.lanes.get(mode) or self.lanes.setdefault(mode, self.catalog.lane(mode))
 
-    def read(
-        self, step: Step, found: Iterable[tuple[str, Any, tuple[Use, ...]]], *, settled: bool
-    ) -> list[Reading]:
+    def wanted(self, named: Iterable[tuple[str, Any, str]], look: Look) -> list[Found]:
+        """Of tensors with their names and home collections, those that are due, as `read` takes them."""
+        route = self.catalog.route
+        due: dict[tuple[Use, ...], tuple[Use, ...]] = {}
+        wanted = []
+        for name, tensor, home in named:
+            uses = route(name, home)
+            if uses not in due:
+                due[uses] = tuple(use for use in uses if use.due(look))
+            if due[uses]:
+                wanted.append((name, tensor, due[uses]))
+        return wanted
+
+    def read(self, step: Step, found: Iterable[Found], *, settled: bool) -> list[Reading]:
         from otel_ml.recording.reading import read
 
         started = time.thread_time_ns()

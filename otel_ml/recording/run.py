@@ -12,6 +12,7 @@ from otel_ml.recording.loop import Loop
 from otel_ml.recording.loops import Loops
 from otel_ml.recording.options import Options
 from otel_ml.recording.passes import Pass, Source
+from otel_ml.recording.profiling import Profiling
 from otel_ml.recording.recorder import Activity, Recorder
 from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, innermost_open, now
 from otel_ml.telemetry.step import Afterthought, Step
@@ -33,6 +34,7 @@ class MarkedStep(Step):
 
     loop: Loop | None = None  # What adapters see inside it.
     doorway: Doorway | None = None
+    exclusive = False  # Its framework is built on another, whose adapter keeps out of it.
     iterating = False  # It was begun by `steps`, which cannot always tell when its loop was left.
     fetching = False  # It has no batch yet, and so no number.
     phase_error: type[BaseException] | None = None  # What the last phase to fail failed with.
@@ -49,6 +51,8 @@ class Run:
     def __init__(self, options: Options) -> None:
         self.recorder = Recorder(options, self)
         self.loops = Loops(self.recorder)
+        self.profiling = Profiling()
+        self.closed = False
         # Adapters add to this: functions that read their framework's scalars without waiting for a device.
         self.scalar_readers: list[Callable[[Step, Any, Store], bool]] = []
         self._scalar_names: set[str] = set()
@@ -69,7 +73,7 @@ class Run:
         step = _current()
         return step if step is not None and not step.end and step.run is self else None
 
-    def begin(self, mode: str, iterating: bool = False) -> MarkedStep | None:
+    def begin(self, mode: str, iterating: bool = False, driven: bool = False) -> MarkedStep | None:
         """None inside a step of the same mode, so that nothing counts twice."""
         recorder, loop, outer = self.recorder, self.loops.thread.loop, _current()
         if outer is not None and (outer := self.current()) is not None and outer.mode == mode:
@@ -79,7 +83,8 @@ class Run:
             outer = self.current()
         lane = recorder.lanes.get(mode) or recorder.lane(mode)
         lead = loop.hand_over(mode) if loop is not None and outer is None else None
-        lane.by_hand = True
+        if not driven:
+            lane.by_hand = lane.by_user = True
         self._newest = step = MarkedStep(self, outer)
         if lead is not None:
             self._take_in(step, lead)
@@ -251,6 +256,7 @@ class Run:
             loop.flush()
 
     def close(self) -> None:
+        self.closed = True
         try:
             while (step := self.current()) is not None:
                 self.end(step, None)

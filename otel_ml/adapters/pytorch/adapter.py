@@ -26,8 +26,8 @@ from otel_ml.telemetry.step import Step
 
 
 class PyTorchAdapter(Adapter):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
+    def __init__(self, run: Run, module: str) -> None:
+        super().__init__(run, module)
         self._context = Context(run)
         self._backward = Backward(self._context)
         self._updates = Updates(self._context, self._backward, self._wrap_step)

@@ -11,15 +11,13 @@ from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.batches import MAX_CHILDREN, children, leaves
 from otel_ml.adapters.pytorch.models import Models, Named
 from otel_ml.collections import CollectionKeys as Keys
-from otel_ml.recording.recorder import Recorder
+from otel_ml.recording.recorder import Found, Recorder
 from otel_ml.telemetry.step import GRADIENT_PREFIX, OPTIMIZER_PREFIX, Step
 
 if TYPE_CHECKING:
-    from otel_ml.recording.catalog import Look, Use
+    from otel_ml.recording.catalog import Look
 
 _UNSCALED_AT_ONCE = 2**24  # Elements. Unscaling makes copies, and this bounds their memory.
-
-Found = tuple[str, torch.Tensor, tuple["Use", ...]]
 
 
 class Capture:
@@ -28,7 +26,7 @@ class Capture:
 
     def weights(self, step: Step, look: Look, parameters: Named, skip: Container[str] = ()) -> None:
         named = ((n, each, _home(n)) for n, each in parameters if n not in step.readings and n not in skip)
-        self._recorder.read(step, self._wanted(named, look), settled=True)
+        self._recorder.read(step, self._recorder.wanted(named, look), settled=True)
 
     def gradients(
         self, step: Step, look: Look, parameters: Named, scale: Any, skip: Container[str] = ()
@@ -43,7 +41,7 @@ class Capture:
     def given_gradients(
         self, step: Step, look: Look, named: Iterable[tuple[str, Any, str]], scale: Any
     ) -> None:
-        wanted = self._wanted(named, look)
+        wanted = self._recorder.wanted(named, look)
         for group in [wanted] if scale is None else _unscaled(wanted, scale):
             self._recorder.read(step, group, settled=False)
 
@@ -53,7 +51,7 @@ class Capture:
         """`values` are by position or keyword. The first call of a module in a step is the one recorded."""
         found = (leaf for key, value in values for leaf in leaves(f"{prefix}_{key}", value))
         named = ((name, leaf, home) for name, leaf in found if name not in step.readings)
-        if wanted := self._wanted(named, look)[:MAX_CHILDREN]:
+        if wanted := self._recorder.wanted(named, look)[:MAX_CHILDREN]:
             self._recorder.read(step, wanted, settled=True)
 
     def optimizer_state(
@@ -65,7 +63,7 @@ class Capture:
             for key, value in optimizer.state.get(parameter, {}).items()
             if isinstance(value, torch.Tensor)
         )
-        self._recorder.read(step, self._wanted(named, look), settled=True)
+        self._recorder.read(step, self._recorder.wanted(named, look), settled=True)
 
     # For steps that are marked by hand: a watched model is read even if it is never seen to run.
 
@@ -76,18 +74,6 @@ class Capture:
         if step.mode == "train" and not step.scaled:
             parameters = self._models.parameters(self._models.watched())
             self.gradients(step, [(step.mode, step.due)], parameters, None, skip=step.readings)
-
-    def _wanted(self, named: Iterable[tuple[str, Any, str]], look: Look) -> list[Found]:
-        route = self._recorder.catalog.route
-        due: dict[tuple[Use, ...], tuple[Use, ...]] = {}
-        wanted = []
-        for name, tensor, home in named:
-            uses = route(name, home)
-            if uses not in due:
-                due[uses] = tuple(use for use in uses if use.due(look))
-            if due[uses]:
-                wanted.append((name, tensor, due[uses]))
-        return wanted
 
 
 def by_key(output: object) -> Iterable[tuple[Any, Any]]:

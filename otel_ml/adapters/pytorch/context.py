@@ -68,8 +68,11 @@ class Context:
         """None where what PyTorch does is no part of a loop of the program's."""
         if self.devices.any and self.devices.capturing():
             return None
-        if (loop := self._thread.loop) is not None and _marked_step() is None:
+        marked = _marked_step()
+        if marked is None and (loop := self._thread.loop) is not None:
             return loop
+        if marked is not None and marked.exclusive and not marked.end:
+            return None
         if not self.run.recorder.awake and torch.utils.data.get_worker_info() is not None:
             return None
         return self.run.loop()

@@ -136,4 +136,4 @@ def test_watching_what_is_no_model_warns_once(record, warnings_said):
     with record():
         otel_ml.watch("model")
         otel_ml.watch("model")
-    assert warnings_said() == ["otel-ml: a str cannot be watched: it is no model of torch"]
+    assert warnings_said() == ["otel-ml: a str cannot be watched: it is no model of a framework that we know"]

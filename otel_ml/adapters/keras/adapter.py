@@ -1,0 +1,6 @@
+from otel_ml.adapters.base import Adapter
+
+
+class KerasAdapter(Adapter):
+    def instrument(self) -> None:
+        pass
