@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from otel_ml.recording.lane import CHOSEN, RUN, Lane
 from otel_ml.settings import Settings
 from otel_ml.telemetry import instruments
 from otel_ml.telemetry.step import OPTIMIZER_PREFIX
+from otel_ml.tensors import jax_arrays
 
 MAX_TENSORS = 100_000
 MAX_COLLECTIONS = 1000
@@ -30,6 +32,7 @@ FROM_SUMMARY = ("min", "max", "mean", "std", "l2")  # The reductions that need n
 _ALWAYS_RECORDED = {Keys.WEIGHTS, Keys.BIASES, Keys.GRADIENTS, Keys.LOSSES}
 _KINDS = {Keys.WEIGHTS, Keys.BIASES, Keys.GRADIENTS, Keys.OPTIMIZER_VARIABLES}
 _REST = "\0"
+_MAX_APART = 64
 
 # For each mode that a step may turn out to have, the schedules that would then pick it.
 Look = Sequence[tuple[str, frozenset[str]]]
@@ -62,6 +65,8 @@ class Catalog:
         self._uses: dict[str, Use] = {}
         self._patterns: list[Collection] = []  # Those whose members the user described.
         self._routes: dict[tuple[str, str | None], tuple[Use, ...]] = {}
+        self._saved: dict[tuple[str, str | None], tuple[Use, ...]] = {}  # By what `save_tensor` was told.
+        self._apart: list[str] = []
         self._lock = threading.RLock()
         self._changed = True
         self._recorded = set(_ALWAYS_RECORDED)
@@ -134,6 +139,52 @@ class Catalog:
                 route = self._remember(key, [] if collection else self._found_by_any_regex(name), collection)
         return route
 
+    def route_leaves(
+        self, name: str, collection: str | None, leaves: Iterable[str]
+    ) -> dict[str, tuple[Use, ...]]:
+        """`route_by_hand` for each of the arrays that the user saved together, under `name`."""
+        routes = {leaf: self.route_by_hand(leaf, collection) for leaf in leaves}
+        if collection not in (None, Keys.WEIGHTS, Keys.BIASES) and routes and name not in routes:
+            self.keep_apart(f"{name}/")
+        if len(self._saved) < MAX_TENSORS or (name, collection) in self._saved:
+            uses = dict.fromkeys(use for route in routes.values() for use in route)
+            self._saved[name, collection] = tuple(uses)
+        return routes
+
+    def knows(self, name: str, collection: str | None) -> bool:
+        return (name, collection) in self._saved
+
+    def is_worth_a_look(
+        self, name: str, collection: str | None, look: Look, missed: Callable[[Use], bool]
+    ) -> bool:
+        """Whether any array saved under `name` may be wanted, judging by those that it held last time."""
+        uses = self._saved.get((name, collection))
+        if uses is None or any(due for _, due in look) or any(map(missed, uses)):
+            return True
+        return jax_arrays.is_transforming()  # Due or not, this may be the only call there is to warn of.
+
+    def wants_any(self, names: Iterable[str], home: str, look: Look) -> bool:
+        """Whether `route` would find any of them due. They may be many: none is remembered."""
+        takes_all = home in self._recorded or (home in self._chosen and not self._is_described(home))
+        if takes_all and self._uses[_REST * self._is_described(home) + home].due(look):
+            return True
+        due = [each for each in self._patterns if self._uses[each.name].due(look)]
+        return bool(due) and any(each.matches(name) for name in names for each in due)
+
+    def keep_apart(self, prefix: str) -> None:
+        """Names that start so are no weights or biases, though readers' regexes would take them for such."""
+        with self._lock:
+            if prefix in self._apart or len(self._apart) >= _MAX_APART:
+                return
+            before = {name: self._regex_apart(name) for name in (Keys.WEIGHTS, Keys.BIASES)}
+            self._apart.append(prefix)
+            for name, regex in before.items():
+                collection = self._manager.collections[name]
+                collection.include_regex = [
+                    self._regex_apart(name) if each == regex else each for each in collection.include_regex
+                ]
+            self._changed = True
+
     def use(self, key: str) -> Use:
         return self._uses[key]
 
@@ -149,7 +200,7 @@ class Catalog:
                 members.add(name)
                 self._changed = True
                 if name.startswith(OPTIMIZER_PREFIX):
-                    self._keep_optimizer_apart()
+                    self.keep_apart(OPTIMIZER_PREFIX)
 
     def copy(self) -> CollectionManager:
         with self._lock:
@@ -233,10 +284,6 @@ class Catalog:
         route = self._routes[key] = tuple(use for use in uses if use.measured or use.filed)
         return route
 
-    def _keep_optimizer_apart(self) -> None:
-        """Readers find members by regex, and would take a weight's momentum for a weight."""
-        for name in (Keys.WEIGHTS, Keys.BIASES):
-            collection = self._manager.collections[name]
-            if collection.include_regex == PYTORCH_REGEXES[name]:
-                regex = collection.include_regex[0]
-                collection.include_regex = [regex.replace("(?!gradient", f"(?!{OPTIMIZER_PREFIX}|gradient")]
+    def _regex_apart(self, name: str) -> str:
+        apart = "".join(f"{re.escape(prefix)}|" for prefix in self._apart)
+        return PYTORCH_REGEXES[name][0].replace("(?!", f"(?!{apart}")

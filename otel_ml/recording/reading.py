@@ -9,8 +9,10 @@ from typing import Any, ClassVar
 
 from otel_ml import tensors
 from otel_ml._faults import warn_once
+from otel_ml.recording import containers
 from otel_ml.recording.catalog import Use
 from otel_ml.telemetry.step import Reading, Step
+from otel_ml.tensors import jax_arrays
 
 
 @dataclass
@@ -25,6 +27,31 @@ class _Summaries:
     def finish(self, step: Step) -> None:
         for reading, summary in zip(self.readings, self.pending.result(), strict=True):
             reading.summary = summary
+
+
+class _Scalar:
+    """A number that JAX has yet to compute. It holds its name's place, so that the last saved stands."""
+
+    is_scalar: ClassVar[bool] = False  # It goes wherever the step's saved scalars go.
+
+    def __init__(self, name: str, array: Any) -> None:
+        self._name, self._array = name, array
+        self.placeholder = float("nan")  # A new object, which is known by its identity.
+
+    def ready(self) -> bool:
+        try:
+            # A program may delete all live arrays, and `is_ready` then crashes the process.
+            return bool(self._array.is_deleted() or self._array.is_ready())
+        except Exception:  # Its computation failed, as `finish` will say.
+            return True
+
+    def finish(self, step: Step) -> None:
+        if step.saved.get(self._name) is self.placeholder:
+            try:
+                step.save(self._name, float(jax_arrays.as_numpy(self._array).item()))
+            except Exception as error:
+                step.saved = {name: value for name, value in step.saved.items() if name != self._name}
+                warn_once(("scalar", self._name), f"the scalar {self._name!r} is not recorded: {error}")
 
 
 class _Wish:
@@ -61,6 +88,33 @@ def read(step: Step, found: Iterable[tuple[str, Any, tuple[Use, ...]]], *, settl
     return readings
 
 
+def read_scalar_later(step: Step, name: str, value: Any) -> bool:
+    """False unless the program would have to wait for it now."""
+    if (array := jax_arrays.unfinished_scalar(value)) is None:
+        return False
+    late = _Scalar(name, array)
+    step.save(name, late.placeholder)
+    step.wait_for(late)
+    return True
+
+
+def leaves_of(name: str, value: Any) -> dict[str, Any]:
+    """The arrays in what the user saved. One warning covers all that JAX keeps from being read."""
+    try:
+        found = containers.leaves(name, value)
+    except Exception as error:  # Its containers are the user's too.
+        _skip(name, error)
+        return {}
+    for path, leaf in list(found.items()):
+        if jax_arrays.is_array(leaf):
+            try:
+                jax_arrays.check_readable(leaf)
+            except TypeError as error:
+                warn_once(("tensor", name), f"the tensor {path!r} is not recorded: {error}")
+                del found[path]
+    return found
+
+
 def _read_one(name: str, array: Any, wish: _Wish) -> Reading | None:
     if seen := tensors.glance(array, summary=wish.summary, values=wish.raw):
         reading = Reading(name, wish.uses, seen.shape, seen.summary, seen.values)
@@ -72,7 +126,7 @@ def _read_one(name: str, array: Any, wish: _Wish) -> Reading | None:
             warn_once(("raw", name), f"the values of {name!r} are not saved: {error}")
     else:
         return None  # A lazy parameter is picked up once it has values.
-    if wish.reductions:
+    if wish.reductions and not (reading.raw is not None and reading.raw.dtype.kind in "SU"):
         reading.reductions = tensors.reduce(array, wish.reductions)
     return reading
 

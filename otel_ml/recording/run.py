@@ -182,44 +182,67 @@ class Run:
 
     def _save_scalar(self, step: Step, name: str, value: Any) -> None:
         try:
-            if not any(
+            if isinstance(value, int | float):
+                step.save(name, float(value))
+            elif not any(
                 read(step, value, lambda s, number: s.save(name, number)) for read in self.scalar_readers
             ):
-                step.save(name, _as_float(value))
+                from otel_ml.recording.reading import read_scalar_later
+
+                if not read_scalar_later(step, name, value):
+                    step.save(name, _as_float(value))
         except Exception as error:  # The value is the user's, and so are the ways in which it can fail.
             warn_once(("scalar", name), f"the scalar {name!r} is not recorded: {error}")
 
     def save_tensor(self, name: str, array: Any, collection: Collection | str | None) -> None:
+        """On steps that are due. With no interval set, also when the program keeps a slower pace."""
         collection = collection.name if isinstance(collection, Collection) else collection
         if not _is_name(name, "tensor") or not (collection is None or _is_name(collection, "collection")):
             return
-        route, step = self.recorder.catalog.route_by_hand(name, collection), self._open_step()
-        if route:
-            self._save_tensor(step, name, array, route)
-        if isinstance(step, Afterthought):
-            self.recorder.file_afterthought(step)
-
-    def _save_tensor(self, step: Step, name: str, array: Any, route: tuple[Use, ...]) -> None:
-        """On steps that are due. With no interval set, also when the program keeps a slower pace."""
+        catalog, step = self.recorder.catalog, self._open_step()
         mode, number, look = self._outlook(step)
         lane = self.recorder.lane(mode)
         last_read, last_call = self._history.get((mode, name), (None, number))
         rare = number - last_call > 1 and self.recorder.pipeline.budget.summaries.free > 0
-        extra = [
-            use for use in route if lane.was_missed(use.schedules[mode], None if rare else last_read, number)
-        ]
-        if uses := tuple(use for use in route if use in extra or use.due(look)):
-            earlier = step.readings.get(name)
-            also = tuple(map(self.recorder.catalog.use, earlier.uses if earlier else ()))
-            for reading in self.recorder.read(
-                step, [(name, array, tuple(dict.fromkeys(also + uses)))], settled=False
-            ):
-                reading.by_hand, last_read = True, number
-                reading.off_schedule = (
-                    *(use.key for use in extra),
-                    *(earlier.off_schedule if earlier else ()),
-                )
-        self._history[mode, name] = last_read, number
+        since = None if rare else last_read
+
+        def missed(use: Use) -> bool:
+            return lane.was_missed(use.schedules[mode], since, number)
+
+        if catalog.is_worth_a_look(name, collection, look, missed):
+            last_read = (
+                number if self._save_tensor(step, name, array, collection, look, missed) else last_read
+            )
+        if catalog.knows(name, collection):
+            self._history[mode, name] = last_read, number
+        if isinstance(step, Afterthought):
+            self.recorder.file_afterthought(step)
+
+    def _save_tensor(
+        self,
+        step: Step,
+        name: str,
+        value: Any,
+        collection: str | None,
+        look: Look,
+        missed: Callable[[Use], bool],
+    ) -> bool:
+        """Read those of its arrays that are due or were missed, and say whether there were any."""
+        from otel_ml.recording.reading import leaves_of
+
+        catalog, leaves = self.recorder.catalog, leaves_of(name, value)
+        found, off_schedule = [], {}
+        for leaf, route in catalog.route_leaves(name, collection, leaves).items():
+            extra = [use for use in route if missed(use)]
+            if uses := tuple(use for use in route if use in extra or use.due(look)):
+                earlier = step.readings.get(leaf)
+                also = tuple(map(catalog.use, earlier.uses if earlier else ()))
+                found.append((leaf, leaves[leaf], tuple(dict.fromkeys(also + uses))))
+                off_schedule[leaf] = (*(use.key for use in extra), *(earlier.off_schedule if earlier else ()))
+        readings = self.recorder.read(step, found, settled=False) if found else []
+        for reading in readings:
+            reading.by_hand, reading.off_schedule = True, off_schedule[reading.name]
+        return bool(readings)
 
     def _outlook(self, step: Step) -> tuple[str, int, Look]:
         """The mode and number that `step` has or is likely to get, and the schedules that may pick it."""
@@ -282,9 +305,9 @@ def _is_unicode(text: str) -> bool:
 def _as_float(value: Any) -> float:
     if isinstance(value, int | float):
         return float(value)
-    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+    if isinstance(value, str | bytes) or not (hasattr(value, "__float__") or hasattr(value, "__dlpack__")):
         raise TypeError(f"it is a {type(value).__name__}, not a number")
-    if not hasattr(value, "shape"):
+    if not (hasattr(value, "shape") or hasattr(value, "__dlpack__")):
         return float(value)
     from otel_ml import tensors
 

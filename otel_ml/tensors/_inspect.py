@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from otel_ml.tensors import jax_arrays
 from otel_ml.tensors._numpy_values import from_objects, is_masked
 from otel_ml.tensors._sources import as_numpy, is_scipy_sparse, is_tensor, type_name
 from otel_ml.tensors._uncompiled import uncompiled
@@ -26,7 +27,7 @@ def has_data(array: object) -> bool:
 def is_shard(array: object) -> bool:
     """Whether this process holds only a part of it, which is then all that the other functions see."""
     if not is_tensor(array):
-        return False
+        return jax_arrays.is_array(array) and jax_arrays.is_shard(array)
     from otel_ml.tensors import _torch_layouts
 
     return _torch_layouts.is_shard(array)
@@ -39,6 +40,8 @@ def shape_of(array: object) -> tuple[int, ...]:
         from otel_ml.tensors import _torch_layouts
 
         return _torch_layouts.shape_of(array)
+    if jax_arrays.is_array(array) and not jax_arrays.is_plain(array):
+        return as_numpy(array).shape
     try:
         return tuple(map(int, array.shape))  # type: ignore[attr-defined]
     except (AttributeError, TypeError, ValueError):

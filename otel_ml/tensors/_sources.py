@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import numpy as np
 from numpy.typing import NDArray
 
-from otel_ml.tensors import _numpy_values
+from otel_ml.tensors import _numpy_values, jax_arrays
+from otel_ml.tensors._dlpack import from_dlpack
 from otel_ml.tensors._values import Values
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ def as_numpy(array: Any) -> NDArray[Any]:
     """A dense array as NumPy sees it, without a copy where there can be none."""
     if isinstance(array, np.ndarray):
         return array
+    if jax_arrays.is_array(array):
+        jax_arrays.check_readable(array)
     try:
         return _convert(array)
     except MemoryError:
@@ -65,14 +68,16 @@ def _convert(array: Any) -> NDArray[Any]:
         from otel_ml.tensors import _torch_values
 
         return _torch_values.to_numpy(array)
+    if jax_arrays.is_array(array):
+        return jax_arrays.as_numpy(array)
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
-        return _from_dlpack(array)
+        return _convert(from_dlpack(array))
     try:
         converted: NDArray[Any] = np.asanyarray(array)
-    except TypeError:  # Arrays on a device refuse to be copied this way.
+    except (TypeError, RuntimeError):  # Arrays on a device refuse to be copied this way.
         if not hasattr(array, "__dlpack__"):
             raise
-        return _from_dlpack(array)
+        return _convert(from_dlpack(array))
     return converted
 
 
@@ -84,13 +89,3 @@ def _stack(items: list[Any] | tuple[Any, ...]) -> NDArray[Any]:
     if any(row.shape != rows[0].shape for row in rows):
         raise ValueError("its items differ in shape")
     return np.ma.stack(rows) if any(map(_numpy_values.is_masked, rows)) else np.stack(rows)
-
-
-def _from_dlpack(array: Any) -> NDArray[Any]:
-    try:
-        return np.from_dlpack(array)
-    except (BufferError, RuntimeError, TypeError):
-        # NumPy has neither bfloat16 nor devices. Torch has both, and NumPy 2.1 can ask for a host copy.
-        if (torch := sys.modules.get("torch")) is not None:
-            return _convert(torch.from_dlpack(array))
-        return np.from_dlpack(array, device="cpu")
