@@ -1,6 +1,108 @@
+"""Puts our callback into every training, and times what the booster does in a round."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import xgboost
+
+from otel_ml._faults import contain
 from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.xgboost import private
+from otel_ml.adapters.xgboost.callback import CALLBACK, Callback
+from otel_ml.adapters.xgboost.rounds import Rounds
+from otel_ml.adapters.xgboost.training import Training
+from otel_ml.recording.api import phase
+from otel_ml.recording.run import Run
+
+Method = Callable[..., Any]
 
 
 class XGBoostAdapter(Adapter):
+    """Only methods are patched: a program may have imported `train` by name before the run began."""
+
+    def __init__(self, run: Run, module: str) -> None:
+        super().__init__(run, module)
+        self.rounds = Rounds(self)
+        self._inserts = False  # Our callback, into the latest training.
+
     def instrument(self) -> None:
-        pass
+        if (container := private.container_class()) is not None:
+            self._wrap(container, "before_training", self._before_training)
+            for name in ("before_iteration", "after_iteration"):
+                self._wrap(container, name, self._run_callbacks)
+        self._wrap(xgboost.Booster, "update", self._boost)
+        self._wrap(xgboost.Booster, "boost", self._boost)
+        self._wrap(xgboost.Booster, "eval_set", functools.partial(self._timed, "evaluate"))
+        self._wrap(xgboost.Booster, "save_model", functools.partial(self._timed, "checkpoint"))
+
+    def watch(self, model: Any, name: str | None) -> bool:
+        """There is nothing to find: every training is recorded, and no tensor's name has the model's."""
+        return isinstance(model, (xgboost.Booster, getattr(xgboost, "XGBModel", ())))
+
+    def _wrap(self, owner: type, name: str, around: Method) -> None:
+        original, patches = getattr(owner, name, None), self.patches
+        if original is None:
+            self.missing(f"{owner.__name__}.{name}", "its time is counted as other")
+            return
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if patches.active else original(*args, **kwargs)
+
+        patches.replace(owner, name, wrapper)
+
+    def _before_training(self, original: Method, container: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._inserts = _contained(private.put_first, CALLBACK, container)
+        return original(container, *args, **kwargs)
+
+    def _run_callbacks(self, original: Method, container: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(container, *args, **kwargs)
+        except BaseException as error:
+            _contained(self.rounds.fail, args[0] if args else kwargs.get("model"), error)
+            raise
+
+    def _boost(self, original: Method, booster: Any, /, *args: Any, **kwargs: Any) -> Any:
+        alone = None if self.rounds.training else _contained(self._begin_alone, booster, args, kwargs)
+        try:
+            result = self._timed("boost", original, booster, *args, **kwargs)
+        except BaseException as error:
+            _contained(self.rounds.fail, booster, error)
+            raise
+        if alone is not None:
+            _contained(alone.round_is_evaluated)
+            _contained(alone.finish)
+        return result
+
+    def _begin_alone(self, booster: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Training | None:
+        given = dict(zip(("dtrain", "iteration"), args, strict=False)) | kwargs
+        data, number = given.get("dtrain"), given.get("iteration")
+        if not isinstance(data, xgboost.DMatrix):
+            return None  # XGBoost is about to say so.
+        if private.loops() and not self._inserts:
+            self.missing(
+                "CallbackContainer of the form that we know",
+                "metrics are recorded only with otel_ml.callback('xgboost')",
+            )
+        return self.rounds.begins_by_hand(booster, data, number if isinstance(number, int) else 0)
+
+    def _timed(self, name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if self.rounds.training is None:
+            return original(*args, **kwargs)
+        with phase(name):
+            return original(*args, **kwargs)
+
+
+def _contained(action: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return action(*args)
+    except Exception as error:
+        contain(error, "recording a boosting round")
+        return None
+
+
+def make_callback(name: str) -> Callback:
+    return CALLBACK

@@ -1,0 +1,103 @@
+"""One `train` or `cv`, with a step for each round."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from otel_ml.adapters.driving import Driver
+from otel_ml.adapters.xgboost import metrics, private
+from otel_ml.adapters.xgboost.capture import capture
+from otel_ml.adapters.xgboost.inspection import Inspection, Subject
+from otel_ml.recording.run import Run
+from otel_ml.telemetry.step import BATCH_SIZE, LOSS, TRAIN, Step
+
+
+class Training:
+    """A round lasts until the next begins, so that it includes the callbacks that follow ours."""
+
+    def __init__(self, run: Run, model: Any, call: private.Call, first: int) -> None:
+        self._run, self._call = run, call
+        self._model = weakref.ref(model)
+        self._rows = None if call.data is None else call.data.num_row()
+        names = [name for data, name in call.evals if data is call.data]
+        self._training_set = "train" if private.folds(model) else next(iter(names), None)
+        self._history: metrics.History = {}
+        self._rounds = first  # That the model has had, not counting one that is under way.
+        self._under_way = False
+        # Inside a step of the user's, all the rounds are one step, and only the last is recorded.
+        self._outer = step if (step := run.current()) is not None and step.mode == TRAIN else None
+        self._outer_waits = False
+        self._driver = Driver(run, exclusive=True)
+        if self._outer is None:
+            self._driver.resume_at(TRAIN, first)
+        # A callback is not told when an exception ends the training.
+        self._when_dropped = weakref.finalize(model, self.abandon)
+        self._when_dropped.atexit = False
+        self.closed = False
+
+    def is_of(self, model: Any) -> bool:
+        own = self._model()
+        return model is own or any(model is booster for booster, _ in private.folds(own) or ())
+
+    def round_begins(self, history: metrics.History) -> None:
+        self._history, self._under_way = history, True
+        self._driver.begin(TRAIN)
+
+    def round_is_evaluated(self) -> None:
+        self._under_way, self._rounds = False, self._rounds + 1
+        if self._outer is not None:
+            self._outer_waits = True
+        elif self._driver.step is not None:
+            self._record(self._driver.step)
+
+    def finish(self) -> None:
+        try:
+            # A callback before ours has stopped it: after the last round, or before another.
+            model = self._model()
+            if self._under_way and model is not None and model.num_boosted_rounds() > self._rounds:
+                self.round_is_evaluated()
+            if self._outer is not None and self._outer_waits:
+                self._record(self._outer)
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """A round that was not seen to happen is no step."""
+        try:
+            self._driver.end(counts=not self._under_way)
+        finally:
+            self.close()
+
+    def close(self, error: BaseException | None = None) -> None:
+        self.closed, self._call, self._history = True, private.Call(), {}
+        self._when_dropped.detach()
+        self._driver.close(error)
+
+    def _record(self, step: Step) -> None:
+        if step.end:
+            return  # The run has ended under it.
+        scores = metrics.latest(self._history)
+        for name, score in scores.items():
+            step.observe(name, score)
+        if (loss := metrics.main_loss(tuple(scores), self._training_set)) is not None:
+            step.observe(LOSS, scores[loss])
+        if self._rows is not None:
+            step.observe(BATCH_SIZE, self._rows)
+        if step.due:
+            capture(self._run.recorder, step, scores, self._inspection())
+
+    def _inspection(self) -> Inspection | None:
+        model, call = self._model(), self._call
+        if call.data is None:
+            return None
+        if (folds := private.folds(model)) is not None:
+            subjects = [Subject(booster, held_out, held_out) for booster, held_out in folds]
+        elif hasattr(model, "predict"):
+            held_out = [data for data, _ in call.evals if data is not call.data]
+            subjects = [Subject(model, held_out[-1] if held_out else call.data, call.data)]
+        else:
+            return None
+        given: Mapping[str, Any] = self._run.recorder.options.settings.hyperparameters
+        return Inspection(subjects, {**call.parameters, **given})
