@@ -80,7 +80,7 @@ def train(step_seconds, save_interval):
             otel_ml.save_tensor(name, tensor, "biases" if name.endswith("bias") else "weights")
             otel_ml.save_tensor(f"gradient/{name}", tensor, "gradients")
         if number % minute == minute - 1:
-            with recorder._lock:  # A minute has passed, but not by the clock that times the exports.
+            with recorder.lock:  # A minute has passed, but not by the clock that times the exports.
                 for channel in recorder.pipeline.destinations._channels:
                     channel._sent = -1e9
                 recorder.tick()

@@ -18,16 +18,20 @@ class Entry(NamedTuple):
     class_name: str
     modules: tuple[str, ...]  # The import of each of these brings one in.
     has_callback: bool = True
+    has_profiler: bool = False  # In its module `profiler`.
 
 
 # By their names in OTEL_ML_DISABLED_ADAPTERS.
 ADAPTERS = {
-    "torch": Entry("pytorch", "PyTorchAdapter", ("torch",), False),
-    "tensorflow": Entry("tensorflow", "TensorFlowAdapter", ("tensorflow",), False),
+    "torch": Entry("pytorch", "PyTorchAdapter", ("torch",), has_callback=False, has_profiler=True),
+    "tensorflow": Entry(
+        "tensorflow", "TensorFlowAdapter", ("tensorflow",), has_callback=False, has_profiler=True
+    ),
+    "jax": Entry("jax", "JaxAdapter", ("jax",), has_callback=False, has_profiler=True),
     "keras": Entry("keras", "KerasAdapter", ("keras",)),
     "estimator": Entry("estimator", "EstimatorAdapter", ("tensorflow_estimator.python.estimator.estimator",)),
     "xgboost": Entry("xgboost", "XGBoostAdapter", ("xgboost",)),
-    "mxnet": Entry("mxnet", "MXNetAdapter", ("mxnet",), False),
+    "mxnet": Entry("mxnet", "MXNetAdapter", ("mxnet",), has_callback=False),
     "lightning": Entry("lightning", "LightningAdapter", ("lightning.pytorch", "pytorch_lightning")),
     "transformers": Entry("transformers", "TransformersAdapter", ("transformers.trainer",)),
 }
@@ -56,7 +60,9 @@ class Adapters:
         order = sorted(self._adapters, key=lambda adapter: adapter.module == "torch")
         if not any(adapter.watch(model, name) for adapter in order):
             kind = type(model).__name__
-            warn_once(("watch", kind), f"a {kind} cannot be watched: it is no model of a framework that we know")
+            warn_once(
+                ("watch", kind), f"a {kind} cannot be watched: it is no model of a framework that we know"
+            )
 
     def stop(self) -> None:
         self._watcher.stop()
@@ -72,6 +78,9 @@ class Adapters:
             kind = getattr(import_module(f"otel_ml.adapters.{entry.package}.adapter"), entry.class_name)
             adapter = base.at_work[module] = kind(self._run, module)
             self._adapters.append(adapter)
+            if entry.has_profiler:
+                profiler = import_module(f"otel_ml.adapters.{entry.package}.profiler").Profiler(adapter)
+                self._run.profiling.add(module, profiler)
             if instrument:
                 adapter.instrument()
         except Exception as error:

@@ -92,6 +92,7 @@ def init(
     disabled_adapters: str | Iterable[str] | None = None,
     upload_timeout: float | None = None,
     max_series: int | None = None,
+    profile_steps: str | int | range | None = None,
     views: Iterable[View] | None = None,
     tracer_provider: TracerProvider | None = None,
     meter_provider: MeterProvider | None = None,
@@ -114,6 +115,7 @@ def init(
         disabled_adapters: Frameworks to leave alone, such as `pytorch`.
         upload_timeout: Seconds that the end of the run waits for S3.
         max_series: The most metric series that tensors and scalars may make.
+        profile_steps: Run the framework's profiler for these steps, such as "100-105", into the run folder.
         views: OpenTelemetry Views, to rename, merge, rescale or drop metrics. Not for your own provider.
         tracer_provider: Used for spans in place of the global one or a private one. Never shut down.
         meter_provider: Likewise for metrics.
@@ -135,6 +137,7 @@ def init(
         "disabled_adapters": disabled_adapters,
         "upload_timeout": upload_timeout,
         "max_series": max_series,
+        "profile_steps": profile_steps,
     }
     settings = resolve(arguments)
     options = Options(

@@ -31,6 +31,7 @@ class Folder:
         )
         self.writer.start()
         self.outbox = Outbox(f"the run folder {self.writer.root}", QUEUE_BYTES, lossless=True)
+        self.worker = self.writer.member.worker
         self.written = False
         self._catalog = catalog
 
@@ -40,6 +41,13 @@ class Folder:
 
     def write_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
         self.outbox.put(partial(self.writer.write_hyperparameters, dict(hyperparameters)))
+
+    def write_file(self, name: str, data: bytes) -> None:
+        self.outbox.put(partial(self.writer.write_file, name, data), size=len(data))
+
+    def place_of(self, name: str) -> str:
+        self.writer.attempt_number()  # Until that is claimed, its folder is not known.
+        return f"{self.writer.location}/{name}"
 
     def write_collections(self) -> None:
         if (manager := self._catalog.copy_if_changed()) is not None:

@@ -64,6 +64,8 @@ class Turns(Generic[Batch]):
         try:
             if counts and step.run.recorder.lane(step.mode).number(step):
                 step.run.look_before(step)
+            if counts:
+                step.run.profiling.step_begins(step)
         except Exception as error:
             contain(error, "beginning a step")
         if kind is not None:

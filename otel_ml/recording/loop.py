@@ -23,12 +23,9 @@ class Loop(Places):
 
     def wait_begins(self, code: int, at: int, source: Source | None = None) -> None:
         """For a batch from `source`, a loader that starts, or a checkpoint."""
-        self.waits_for = code
+        self.waits_for, self.waits_since, self.waits_on = code, at, source
         if source is not None and self.recorder.nesting is not None and self._host is None:
-            self.waits_since, self.waits_on = at, source
             self.recorder.nesting.enter_loop(self)
-        elif code == DATA:
-            self.waits_since, self.waits_on = at, None
 
     def opened(self, start: int, end: int) -> None:
         """A run through a loader began."""

@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
+from typing import Any
 
+from otel_ml.recording.deferral import Deferral
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Habits
 from otel_ml.recording.recorder import Activity, Recorder
 from otel_ml.telemetry.stamps import OTHER, PHASE_NAMES
 
 
+class _EndsDeferral:
+    """Answers while a thread has no `loop` of its own. So nobody can get at a loop that is behind."""
+
+    def __get__(self, thread: Any, kind: object) -> Loop:
+        deferral = thread.deferral
+        thread.loop, thread.deferral = deferral.loop, None
+        deferral.end()
+        return deferral.loop  # type: ignore[no-any-return]
+
+
 class _PerThread(threading.local):
-    loop: Loop | None = None
+    loop: Loop | None = _EndsDeferral()  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        self.loop = None
+        self.deferral: Deferral | None = None
 
 
 class Loops:
@@ -20,6 +37,7 @@ class Loops:
         self.thread = _PerThread()
         self._recorder = recorder
         self._all: dict[threading.Thread, Loop] = {}
+        self._deferrals: dict[Loop, Deferral] = {}
 
     def of_thread(self) -> Loop:
         loop = self.thread.loop
@@ -31,8 +49,20 @@ class Loops:
             )
         return loop
 
+    def defer(self, loop: Loop, on_end: Callable[[], None]) -> Deferral:
+        """For the calling thread's loop, until somebody asks for that."""
+        deferral = self.thread.deferral = self._deferrals[loop] = Deferral(loop, on_end)
+        del self.thread.loop
+        return deferral
+
+    def catch_up(self) -> None:
+        for deferral in list(self._deferrals.values()):
+            if deferral.calls:
+                deferral.catch_up()
+
     def activity(self) -> Activity | None:
         """Of the loop that did something last, rather than of a thread that only fetches for it."""
+        self.catch_up()
         loops = [loop for loop in list(self._all.values()) if loop.latest is not None or loop.phase]
         if not loops:
             return None
@@ -42,6 +72,8 @@ class Loops:
     def flush(self, *, only_dead: bool = False) -> None:
         for thread in list(self._all):
             if not (only_dead and thread.is_alive()) and (loop := self._all.pop(thread, None)) is not None:
+                if (deferral := self._deferrals.pop(loop, None)) is not None:
+                    deferral.end()
                 loop.flush()
                 if loop.doorway is not None:
                     loop.doorway.leave()

@@ -18,19 +18,20 @@ class Source:
     """One run through a data loader."""
 
     def __init__(self, iterator: object, batch_size: int | None) -> None:
-        self._iterator = weakref.ref(iterator)
+        self.iterator = weakref.ref(iterator)
         self.batch_size = batch_size
         self.exhausted = False
+        self.remembered = False  # What is being told about it is from a time when it was live.
         self.trains = False  # One of its batches has had a backward pass.
 
     @property
     def live(self) -> bool:
-        return not self.exhausted and self._iterator() is not None
+        return self.remembered or (not self.exhausted and self.iterator() is not None)
 
     @property
     def abandoned(self) -> bool:
         """A loop over it was left, so its last batch may not be what the next model call works on."""
-        return self.trains and self._iterator() is None
+        return self.trains and self.iterator() is None and not self.remembered
 
 
 class Updater:

@@ -53,7 +53,7 @@ class Pipeline:
             warn_once("views", "views= cannot apply to your MeterProvider: give the Views to that provider")
         self.ended_on: str | None = None  # The type of the exception that ends the program.
         self.folder: Folder | None = None
-        if settings.out_dir or self.destinations.wants_folder:
+        if settings.out_dir or settings.profile_steps or self.destinations.wants_folder:
             self.folder = Folder(options, self.catalog)
             self.destinations.number_attempt_by(self.folder.writer)
         self._pickers: dict[str, Picker] = {}
@@ -123,6 +123,8 @@ class Pipeline:
         traced = picker.traced(block)
         if live := [step.number for step in notable if step.live]:
             traced |= np.isin(block.steps, live)
+        if (profiled := self._recorder.profiled) is not None and profiled.mode == mode:
+            traced |= (profiled.steps.start <= block.steps) & (block.steps < profiled.steps.stop)
         examples = self._trace({row: _as_step(steps[row], mode) for row in np.flatnonzero(traced).tolist()})
         self._count(mode, block, examples)
         measured = np.flatnonzero(picker.measured(block, traced)).tolist()
@@ -147,6 +149,11 @@ class Pipeline:
         """Takes steps, and returns the spans of those that were sampled, by row."""
         if not steps:
             return {}
+        if (profiled := self._recorder.profiled) is not None:
+            for step in steps.values():
+                step.profile = (
+                    profiled.file if profiled.mode == step.mode and step.number in profiled.steps else None
+                )
         pace, started = self.budget.traces, time.thread_time_ns()
         pace.count(len(steps))
         spans = self.destinations.trace(list(steps.values()), pace.charge)

@@ -18,6 +18,7 @@ from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN, Step
 
 if TYPE_CHECKING:
     from otel_ml.recording.catalog import Look
+    from otel_ml.recording.profiling import Marker
     from otel_ml.recording.recorder import Recorder
     from otel_ml.telemetry.doorway import Doorway
 
@@ -46,6 +47,7 @@ class Places:
         self.waits_on: Source | None = None
         self.ahead: Step | None = None  # Stands in for the pass that a batch on its way will begin.
         self.doorway: Doorway | None = None
+        self.marker: Marker | None = None  # In a profiler.
 
     @property
     def phase(self) -> int | None:
@@ -91,6 +93,17 @@ class Places:
                     if due := lane.due(lane.upcoming + ahead):
                         look.append((mode, due))
         return look
+
+    def quiet_rounds(self, step: Pass) -> int:
+        """If `step` was as plain as can be, with nothing left undecided: how many more need no tensors."""
+        lane = self._train_lane
+        undecided = self.work or self.pending or self._held or self._between or self.open_phases
+        fed_once = step.source is None or (step.fed and step.fetches == 1)
+        plain = len(step.models) == 1 and step.learns and step.trains and fed_once and len(step.updaters) == 1
+        if undecided or not plain or self.habits.micro_batches > 1 or lane.by_hand or self.recorder.nesting:
+            return 0
+        lane.look_ahead()
+        return lane.quiet_until - lane.upcoming - 3
 
     def likely_mode(self, work: Pass) -> str:
         if work.models and not (work.learns or work.trains):

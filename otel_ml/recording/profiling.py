@@ -1,10 +1,155 @@
-"""Frameworks' profilers line up with our steps."""
+"""Frameworks' profilers line up with our steps: each gets a marker, and some can be profiled on request."""
 
 from __future__ import annotations
 
-from otel_ml.telemetry.step import Step
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from otel_ml._faults import warn_once
+from otel_ml.telemetry.stamps import PHASE_NAMES
+from otel_ml.telemetry.step import PREDICT, TRAIN
+
+if TYPE_CHECKING:
+    from otel_ml.recording.recorder import Recorder
+    from otel_ml.recording.run import MarkedStep
+
+Close = Callable[[bool], None]  # Ends a marker. It is told whether that was a step after all.
+
+
+class Profiler(ABC):
+    running: Callable[[], object]  # Asked on every step, so it must cost next to nothing.
+    file: str  # Where `stop`'s output belongs in the run folder, given `steps` and `worker`.
+
+    @abstractmethod
+    def mark_step(self, mode: str, number: int) -> Close: ...
+
+    @abstractmethod
+    def mark_phase(self, name: str) -> Close: ...
+
+    @abstractmethod
+    def start(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def stop(self, folder: Path) -> Path: ...
+
+
+class Profiled(NamedTuple):
+    mode: str
+    steps: range
+    file: str  # As a path or an address.
+
+
+class Marker:
+    """One step's, in each profiler that is running."""
+
+    def __init__(self, profilers: list[Profiler], mode: str, number: int, *, shown: bool) -> None:
+        self.profilers, self.mode, self.number = profilers, mode, number
+        self._closers = [each.mark_step(mode, number) for each in profilers if shown]
+        self._phases: list[tuple[int, Close]] = []
+
+    def phase(self, code: int) -> None:
+        """A stamp's code: it opens a phase, or closes one."""
+        if code >= 0:
+            self._phases += ((code, each.mark_phase(PHASE_NAMES[code])) for each in self.profilers)
+        for _ in self.profilers if code < 0 else ():
+            if opened := [each for each in self._phases if each[0] == ~code]:
+                self._phases.remove(opened[-1])
+                opened[-1][1](True)
+
+    def close(self, counts: bool) -> None:
+        closers = [*self._closers, *(close for _, close in self._phases)]
+        self.profilers, self._closers, self._phases = [], [], []
+        for close in reversed(closers):
+            close(counts)
+
+
+class _MarkingStamps(list[int]):
+    """A profiled step's stamps. So phases that are marked by hand never have to ask about profilers."""
+
+    marker: Marker
+
+    def __iadd__(self, stamps: Iterable[int]) -> Any:  # type: ignore[override,misc]
+        stamps = tuple(stamps)
+        self.extend(stamps)
+        if len(stamps) == 2:  # As it happens. Adapters stamp both ends afterwards.
+            self.marker.phase(stamps[0])
+        return self
 
 
 class Profiling:
-    def step_begins(self, step: Step, profiler: str | None, *, marks: bool = True) -> None:
-        pass
+    def __init__(self, recorder: Recorder, guess: Callable[[], Iterable[str]]) -> None:
+        """`guess` gives the frameworks that the program may be using, the likeliest first."""
+        self._recorder, self._guess = recorder, guess
+        self.profilers: dict[str, Profiler] = {}
+        self._checks: tuple[Callable[[], object], ...] = ()
+        self.asked_for = recorder.options.settings.profile_steps  # None once they are past.
+        self._own: tuple[Profiler, tempfile.TemporaryDirectory[str], str] | None = None
+
+    def add(self, framework: str, profiler: Profiler) -> None:
+        self.profilers[framework] = profiler
+        self._checks = tuple(each.running for each in self.profilers.values())
+
+    def step_begins(self, step: MarkedStep, framework: str | None = None, *, marks: bool = True) -> None:
+        if self.asked_for:
+            self.follow(step.mode, step.number, framework)
+        for running in self._checks:
+            if running():
+                profilers = [each for each in self.profilers.values() if each.running()]
+                step.stamps = stamps = _MarkingStamps(step.stamps)
+                step.marker = stamps.marker = Marker(profilers, step.mode, step.number, shown=marks)
+                return
+
+    def step_ends(self, marker: Marker, counts: bool = True) -> None:
+        marker.close(counts)
+        if counts:
+            self.follow(marker.mode, marker.number + 1, None, may_start=False)
+
+    def follow(self, mode: str, number: int, framework: str | None, *, may_start: bool = True) -> None:
+        """Start or stop the profiler that was asked for, ahead of this step."""
+        steps, profiled = self.asked_for, self._recorder.profiled
+        if not steps or mode != (profiled.mode if profiled else self._main_mode(mode)):
+            return
+        if number >= steps.stop:
+            self.close()
+        elif number in steps and may_start and self._own is None:
+            self._start(mode, range(number, steps.stop), framework)
+
+    def close(self) -> None:
+        own, self._own, self.asked_for = self._own, None, None
+        if own is None:
+            return
+        profiler, scratch, name = own
+        try:
+            with scratch:
+                data = profiler.stop(Path(scratch.name)).read_bytes()
+        except Exception as error:  # The program may have stopped it.
+            warn_once("profile", f"the profile is not saved: {error}")
+        else:
+            assert self._recorder.pipeline.folder is not None
+            self._recorder.pipeline.folder.write_file(name, data)
+
+    def _main_mode(self, mode: str) -> str:
+        return PREDICT if mode == PREDICT and not self._recorder.lane(TRAIN).upcoming else TRAIN
+
+    def _start(self, mode: str, steps: range, framework: str | None) -> None:
+        profiler = next(
+            filter(None, map(self.profilers.get, [framework] if framework else self._guess())), None
+        )
+        folder, scratch = self._recorder.pipeline.folder, tempfile.TemporaryDirectory(prefix="otel-ml-")
+        try:
+            if profiler is None or folder is None:
+                raise LookupError("it needs PyTorch, TensorFlow or JAX")
+            if profiler.running():
+                raise LookupError("the program's own profiler is running")
+            name = profiler.file.format(steps=f"steps-{steps[0]}-{steps[-1]}", worker=folder.worker)
+            profiled = Profiled(mode, steps, folder.place_of(name))
+            profiler.start(Path(scratch.name))
+        except Exception as error:
+            warn_once("profile", f"OTEL_ML_PROFILE_STEPS has no effect: {error}")
+            scratch.cleanup()
+            self.asked_for = None
+        else:
+            self._own, self._recorder.profiled = (profiler, scratch, name), profiled

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from otel_ml.recording.catalog import Catalog, Look, Use
     from otel_ml.recording.nesting import Nesting
     from otel_ml.recording.pipeline import Pipeline
+    from otel_ml.recording.profiling import Profiled
     from otel_ml.telemetry.system import Accelerator
 
 Found = tuple[str, Any, tuple["Use", ...]]
@@ -48,6 +49,9 @@ class Program(Protocol):
 
     def activity(self) -> Activity | None: ...
 
+    def catch_up(self) -> None:
+        """Hand over the steps whose telling was put off."""
+
     def settle_loop(self) -> None:
         """The calling thread's loop is over."""
 
@@ -63,13 +67,14 @@ class Recorder:
         self.watchers: list[Watcher] = []
         self.accelerators: list[Callable[[], list[Accelerator]]] = []  # Adapters add to this.
         self.nesting: Nesting | None = None  # Set if spans go to the application's provider.
+        self.profiled: Profiled | None = None
         self.on_waking: Callable[[], None] = lambda: None
         self.on_failure: Callable[[], None] = lambda: None
         self._pipeline: Pipeline | None = None
         self._take_global_number = itertools.count().__next__  # The run folder numbers all modes together.
         self._reserved: int | None = None
         self._waiting: deque[Step] = deque()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._drained = 0.0
         self._stopped = threading.Event()
         self._ticker: threading.Thread | None = None
@@ -112,6 +117,7 @@ class Recorder:
 
     def afterthought(self) -> Afterthought:
         """What is saved before any step belongs to the first train step, which may never come."""
+        self.program.catch_up()
         afterthought = Afterthought(now(), self.last)
         if self.last is None:
             afterthought.due = self.lane(TRAIN).due(0)
@@ -168,7 +174,7 @@ class Recorder:
 
     def drain(self) -> None:
         """Process every finished step, on the calling thread: another would cost the same CPU and more."""
-        with self._lock:
+        with self.lock:
             batches = {lane: lane.finished[:] for lane in list(self.lanes.values()) if lane.finished}
             for lane, batch in batches.items():
                 del lane.finished[: len(batch)]  # Other threads may have appended meanwhile.
@@ -180,7 +186,7 @@ class Recorder:
             self._drained = time.monotonic()
 
     def look_for_providers(self) -> None:
-        with self._lock:
+        with self.lock:
             destinations = self.pipeline.destinations
             if destinations.look_for_providers():
                 self.on_waking()  # So that we still end before they do.
@@ -191,9 +197,10 @@ class Recorder:
 
     def tick(self) -> None:
         """Process what has finished, and send what is due."""
-        with self._lock:
+        with self.lock:
             if not self._stopped.is_set():
                 self.look_for_providers()
+                self.program.catch_up()
                 self.drain()
                 self.pipeline.send()
 
@@ -207,7 +214,8 @@ class Recorder:
 
     def flush(self) -> None:
         """Return once the run folder has everything up to the last finished step."""
-        with self._lock:
+        with self.lock:
+            self.program.catch_up()
             self._release(everything=True)
             self.drain()
             if (folder := self.pipeline.folder) is not None:
@@ -219,7 +227,7 @@ class Recorder:
             self._release(everything=True)
             self.drain()
         finally:
-            with self._lock:
+            with self.lock:
                 self._stopped.set()
                 if self._pipeline is not None:
                     self._pipeline.close()
@@ -235,7 +243,7 @@ class Recorder:
             return
         from otel_ml.recording.settling import finish_late
 
-        with self._lock:
+        with self.lock:
             everything |= len(self._waiting) > MAX_WAITING
             while self._waiting and (everything or all(late.ready() for late in self._waiting[0].late)):
                 step = self._waiting[0]
@@ -248,7 +256,7 @@ class Recorder:
 
     def wake(self) -> Pipeline:
         try:
-            with self._lock:
+            with self.lock:
                 return self._pipeline or self._start()
         except Exception:
             self.on_failure()  # Or every step would try again.

@@ -12,7 +12,7 @@ from otel_ml.recording.loop import Loop
 from otel_ml.recording.loops import Loops
 from otel_ml.recording.options import Options
 from otel_ml.recording.passes import Pass, Source
-from otel_ml.recording.profiling import Profiling
+from otel_ml.recording.profiling import Marker, Profiling
 from otel_ml.recording.recorder import Activity, Recorder
 from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, innermost_open, now
 from otel_ml.telemetry.step import Afterthought, Step
@@ -34,6 +34,7 @@ class MarkedStep(Step):
 
     loop: Loop | None = None  # What adapters see inside it.
     doorway: Doorway | None = None
+    marker: Marker | None = None  # In a profiler.
     exclusive = False  # Its framework is built on another, whose adapter keeps out of it.
     iterating = False  # It was begun by `steps`, which cannot always tell when its loop was left.
     fetching = False  # It has no batch yet, and so no number.
@@ -51,7 +52,7 @@ class Run:
     def __init__(self, options: Options) -> None:
         self.recorder = Recorder(options, self)
         self.loops = Loops(self.recorder)
-        self.profiling = Profiling()
+        self.profiling = Profiling(self.recorder, self._likely_frameworks)
         self.closed = False
         # Adapters add to this: functions that read their framework's scalars without waiting for a device.
         self.scalar_readers: list[Callable[[Step, Any, Store], bool]] = []
@@ -97,6 +98,8 @@ class Run:
             step.mode, step.iterating, step.fetching = mode, True, True
         elif lane.number(step):
             self.look_before(step)
+        if not (iterating or driven):
+            self.profiling.step_begins(step)
         _make_current(step)
         return step
 
@@ -113,6 +116,8 @@ class Run:
             _make_current(outer)
         if outer is not None:
             self._newest = outer
+        if step.marker is not None:
+            self.profiling.step_ends(step.marker, counts)
         if step.doorway is not None:
             step.doorway.leave()
             step.doorway = None
@@ -274,6 +279,14 @@ class Run:
             return found._replace(last_end=max(found.last_end, last_end))
         return None if last is None else Activity(OTHER, last_end)
 
+    def catch_up(self) -> None:
+        self.loops.catch_up()
+
+    def _likely_frameworks(self) -> tuple[str, ...]:
+        """One often imports another without using it."""
+        habits = self.loops.habits
+        return ("torch",) if habits.may_update or habits.trained else ("tensorflow", "jax", "torch")
+
     def settle_loop(self) -> None:
         if (loop := self.loops.thread.loop) is not None:
             loop.flush()
@@ -284,6 +297,7 @@ class Run:
             while (step := self.current()) is not None:
                 self.end(step, None)
             self.loops.flush()
+            self.profiling.close()
         finally:
             self.recorder.close()
 

@@ -38,7 +38,7 @@ _COLLECTION_KEYS = (*_SHARED_KEYS, "tensor_names", "save_histogram")
 
 _OUR_KEYS = (
     *("out_dir", "run_id", "collections", "save_all", "trace_interval", "hyperparameters"),
-    *("disabled_adapters", "quiet", "upload_timeout", "max_series", *_SHARED_KEYS),
+    *("disabled_adapters", "quiet", "upload_timeout", "max_series", "profile_steps", *_SHARED_KEYS),
 )
 # These include keys that mean nothing here, so that smdebug's files work unchanged.
 _SMDEBUG_KEYS = ("LocalPath", "HookParameters", "CollectionConfigurations", "S3OutputPath", "S3Path")

@@ -25,6 +25,7 @@ _PARSERS: dict[str, Callable[[Given], Any]] = {
     "quiet": values.boolean,
     "upload_timeout": values.seconds,
     "max_series": values.interval,
+    "profile_steps": values.step_range,
 }
 _ARGUMENTS = (*_PARSERS, "collections", "save_interval", "config")
 _VARIABLES = {
@@ -50,6 +51,7 @@ class Settings:
     quiet: bool = False
     upload_timeout: float = 30.0
     max_series: int = 20_000
+    profile_steps: range | None = None
     sources: dict[str, str] = field(default_factory=dict, compare=False)
 
 

@@ -45,6 +45,18 @@ def interval(given: Given) -> int:
     return whole_number(given, least=1)
 
 
+def step_range(given: Given) -> range:
+    """Both ends count."""
+    value = given.value
+    if isinstance(value, range) and value and value.step == 1 and value.start >= 0:
+        return value
+    text = "-".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    match = re.fullmatch(r"\s*([0-9]{1,15})\s*(?:-\s*([0-9]{1,15})\s*)?", text)
+    if not (match and (steps := range(int(match[1]), int(match[2] or match[1]) + 1))):
+        raise given.refuse("a step's number, or the first and the last as in 100-105")
+    return steps
+
+
 def seconds(given: Given) -> float:
     number = _number(given.value)
     if not 0 <= number < math.inf:

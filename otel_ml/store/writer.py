@@ -147,6 +147,10 @@ class RunWriter:
             index_file = layout.index_file(global_step, self.member.worker)
             self._add_step(global_step, step_files.StepFiles(meta.event_file, index_file, *content))
 
+    def write_file(self, name: str, data: bytes) -> None:
+        with self._writing():
+            self._open().put(name, data)
+
     def append_steps(self, block: table.StepBlock) -> None:
         if len(block.steps) or block.scalars:
             self._append("steps", table.encode(block))

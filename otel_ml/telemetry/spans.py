@@ -99,6 +99,8 @@ class Replayer:
             attributes[names.LOSS] = loss if math.isfinite(loss) else _spelled(loss)
         if 0 <= (batch_size := step.scalars.get(BATCH_SIZE, -1)) < 2**63:
             attributes[names.BATCH_SIZE] = int(batch_size)
+        if step.profile:
+            attributes[names.PROFILE_FILE] = step.profile
         if step.skipped:
             attributes[names.STEP_SKIPPED] = True
         if step.error:

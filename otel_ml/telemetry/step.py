@@ -19,6 +19,7 @@ TRAIN, EVAL, PREDICT = "train", "eval", "predict"
 
 # The scalars that mean something to us
 LOSS, BATCH_SIZE, TOKENS, GRAD_NORM = "loss", "batch_size", "tokens", "grad_norm"
+LEARNING_RATE = "learning_rate"
 
 # Of tensor names
 GRADIENT_PREFIX, OPTIMIZER_PREFIX = "gradient/", "optimizer/"
@@ -80,6 +81,7 @@ class Step:
     skipped = False  # A loss scaler left the update out.
     scaled = False  # A loss scaler was in use, so non-finite gradients are an overflow.
     device_times: dict[int, int] | None = None  # When the accelerator reached each stamp's time.
+    profile: str | None = None  # The file that has its profile.
     caller: SpanContext | None = None  # The application's span that was current.
 
     def __init__(self, start: int) -> None:
@@ -163,6 +165,8 @@ class Step:
         if type(value) is not kind:
             self.has_values = True
             value = vars(self).setdefault(field, kind())  # Atomic, should two threads come at once.
+            if type(value) is not kind:  # It was emptied.
+                setattr(self, field, value := kind(value))
         return value
 
 

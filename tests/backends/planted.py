@@ -28,7 +28,7 @@ def spend(seconds):
     """Each minute has one export, as by default."""
     before, clock[0] = clock[0], clock[0] + seconds
     if before // 60 != clock[0] // 60:
-        with recorder._lock:
+        with recorder.lock:
             for channel in recorder.pipeline.destinations._channels:
                 channel._sent = -1e9
             recorder.tick()

@@ -17,11 +17,14 @@ from otel_ml.adapters.pytorch.backward import Backward
 from otel_ml.adapters.pytorch.context import Context
 from otel_ml.adapters.pytorch.data import Waits
 from otel_ml.adapters.pytorch.forward import Forward
+from otel_ml.adapters.pytorch.marking import Marking
 from otel_ml.adapters.pytorch.private import tracing
+from otel_ml.adapters.pytorch.steady import Steadying
 from otel_ml.adapters.pytorch.updates import Updates
 from otel_ml.adapters.pytorch.wrapping import Begin, unseen, wrap, wrap_module_call
 from otel_ml.recording import active
 from otel_ml.recording.run import Run, Store
+from otel_ml.telemetry.stamps import BACKWARD, CHECKPOINT, DATA, FORWARD, OPTIMIZER
 from otel_ml.telemetry.step import Step
 
 
@@ -29,8 +32,10 @@ class PyTorchAdapter(Adapter):
     def __init__(self, run: Run, module: str) -> None:
         super().__init__(run, module)
         self._context = Context(run)
-        self._backward = Backward(self._context)
-        self._updates = Updates(self._context, self._backward, self._wrap_step)
+        self._forward, self._backward = Forward(self._context), Backward(self._context)
+        steadying = Steadying(self._context, self._forward.score)
+        self._updates = Updates(self._context, self._backward, steadying, self._wrap_step)
+        self._marking = Marking(self._context)
         self._steps: set[object] = set()
         run.scalar_readers.append(self._read_scalar)
         run.recorder.accelerators.append(self._context.devices.accelerators)
@@ -53,7 +58,8 @@ class PyTorchAdapter(Adapter):
     def _patch_modules(self) -> None:
         # Not global forward hooks: they cost more, break export, and make `torch.compile` warn.
         original, models = torch.nn.Module.__call__, self._context.models
-        wrapper = wrap_module_call(original, Forward(self._context).call, self._context.nesting, self.patches)
+        reported = self._wrapper(original, self._forward.call, FORWARD)
+        wrapper = wrap_module_call(original, reported, self._context.nesting)
         self.patches.replace(torch.nn.Module, "__call__", wrapper)
         private.keep_dynamo_shortcut(self.patches, original, wrapper)
         self._hook(module_hooks.register_module_module_registration_hook, _with_value(models.note_child))
@@ -63,17 +69,17 @@ class PyTorchAdapter(Adapter):
 
     def _patch_waits(self) -> None:
         waits = Waits(self._context)
-        self._wrap([torch, torch.serialization], "save", waits.save)
+        self._wrap([torch, torch.serialization], "save", waits.save, CHECKPOINT)
         if (iterator := private.loader_iterator_class()) is None:
             private.missing("_BaseDataLoaderIter", "the data phase is not measured")
         else:
             self._wrap([torch.utils.data.DataLoader], "__iter__", waits.iterate)
-            self._wrap([iterator], "__next__", waits.fetch)
+            self._wrap([iterator], "__next__", waits.fetch, DATA)
 
     def _patch_backward(self) -> None:
         backward = self._backward
         for name, begin in (("backward", backward.backward), ("grad", backward.grad)):
-            self._wrap([torch.autograd], name, begin)
+            self._wrap([torch.autograd], name, begin, BACKWARD)
             private.keep_scriptable(self.patches, getattr(torch.autograd, name), f"aten::{name}")
         self._wrap([Optimizer], "zero_grad", backward.zero_grad)
         self._wrap([torch.nn.Module], "zero_grad", backward.zero_grad)
@@ -89,7 +95,7 @@ class PyTorchAdapter(Adapter):
         updates = self._updates
         self._wrap([Optimizer], "__init__", updates.made)
         self._wrap([Optimizer], "__setstate__", updates.made)
-        self._wrap([torch.amp.GradScaler], "step", updates.scaler_step)
+        self._wrap([torch.amp.GradScaler], "step", updates.scaler_step, OPTIMIZER)
         if built := [each for each in _subclasses(Optimizer) if private.was_built(each)]:
             self._context.habits.unseen_updaters = True
             for each in built:
@@ -99,14 +105,17 @@ class PyTorchAdapter(Adapter):
 
     def _wrap_step(self, optimizer_class: Any) -> None:
         if optimizer_class.step not in self._steps:
-            self._wrap([optimizer_class], "step", self._updates.step)
+            self._wrap([optimizer_class], "step", self._updates.step, OPTIMIZER)
             self._steps.add(optimizer_class.step)
 
-    def _wrap(self, owners: list[Any], name: str, begin: Begin) -> None:
+    def _wrap(self, owners: list[Any], name: str, begin: Begin, phase: int = 0) -> None:
         """One wrapper in all the places that export the function, so that it still pickles by name."""
-        wrapper = wrap(getattr(owners[0], name), begin, self._context.nesting, self.patches)
+        wrapper = self._wrapper(getattr(owners[0], name), begin, phase)
         for owner in owners:
             self.patches.replace(owner, name, wrapper)
+
+    def _wrapper(self, original: Any, begin: Begin, phase: int) -> Any:
+        return wrap(original, begin, self._context.nesting, self.patches, self._marking, phase)
 
     def _hook(self, register: Callable[[Any], Any], hook: Callable[..., None]) -> None:
         private.hide_from_dynamo(hook, callees_too=False)

@@ -34,7 +34,15 @@ class Backward:
         self._context = context
         self._scaling = self._dropping = False
 
+    @property
+    def is_wary(self) -> bool:
+        """The program has scaled a loss, or thrown gradients away."""
+        return self._scaling or self._dropping
+
     def backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
+        steady = self._context.nesting.steady
+        if steady is not None and not self._scaling and (fast := steady.backward(args)) is not None:
+            return fast
         losses, weights = argument(args, kwargs, 0, "tensors"), argument(args, kwargs, 1, "grad_tensors")
         if (begun := self._begin(losses, weights)) is None:
             return None
@@ -112,6 +120,9 @@ class Backward:
         return self._clip(0, argument(args, kwargs, 2, "norm_type", 2.0))
 
     def _clip(self, key: int, norm_type: Any) -> End | None:
+        steady = self._context.nesting.steady
+        if steady is not None and norm_type == 2 and (fast := steady.clip(key)) is not None:
+            return fast
         loop = self._context.loop()
         if loop is None or (work := loop.pending[-1] if loop.pending else loop.latest) is None:
             return None
@@ -126,6 +137,8 @@ class Backward:
 
     def zero_grad(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         """Of an optimizer or a module. Gradients that are cleared before any update were no part of one."""
+        if (steady := self._context.nesting.steady) is not None and steady.ignores_clearing():
+            return None
         loop = self._context.loop()
         if loop is None or not loop.pending or loop.updating:
             return None

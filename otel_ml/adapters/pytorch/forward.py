@@ -45,6 +45,8 @@ class Forward:
         nesting = context.nesting
         if nesting.inside is not None:
             return self._call_inside(nesting.inside, module, args[1:], kwargs)
+        if nesting.steady is not None and (fast := nesting.steady.call(args, kwargs)) is not None:
+            return fast
         nesting.mute = True
         if private.not_for_real() or (loop := context.loop()) is None:
             return None
@@ -125,7 +127,7 @@ class Forward:
             if work.learns and work.source is not None and work.source.trains and not loop.look(work):
                 work.scored = True
             else:
-                self._score(work, root.name, output)
+                self.score(work, root.name, output)
 
         return end
 
@@ -137,7 +139,7 @@ class Forward:
             self._loss_classes[kind] = is_loss(module)
         if self._loss_classes[kind] and not any(each.requires_grad for each in module.parameters()):
             self._context.nesting.mute = True  # The losses that it is made of are not counted again.
-            return lambda output, error: self._score(inside.work, kind.__name__, output)
+            return lambda output, error: self.score(inside.work, kind.__name__, output)
         if (name := inside.names.get(id(module))) is None:
             return None
         capture, work, look = self._context.capture, inside.work, inside.look
@@ -146,7 +148,7 @@ class Forward:
             work, look, f"{name}_output", Keys.LAYERS, by_key(output)
         )
 
-    def _score(self, work: Pass, loss_name: str, output: object) -> None:
+    def score(self, work: Pass, loss_name: str, output: object) -> None:
         tensor = first_tensor(output)
         if tensor is None or not tensor.is_floating_point() or private.is_transformed(tensor):
             return

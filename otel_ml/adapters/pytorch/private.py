@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,6 +29,12 @@ _forward_grad_enabled = _or_else(torch._C, "_is_fwd_grad_enabled", True)
 _jit_tracing = _or_else(torch._C, "_is_tracing", False)
 _wrapped_by_functorch = _or_else(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", False)
 _dispatch_modes = _or_else(torch._C, "_len_torch_dispatch_stack", 0)
+
+
+profiler_state: Any = torch.autograd.profiler
+if not hasattr(profiler_state, "_is_profiler_enabled"):
+    profiler_state = SimpleNamespace(_is_profiler_enabled=False)
+profiler_is_running = partial(getattr, profiler_state, "_is_profiler_enabled")
 
 
 def missing(what: str, effect: str) -> None:
@@ -164,3 +172,19 @@ def version(tensor: torch.Tensor) -> int:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's own part: anything done to the whole may be a collective."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def profiler_stop() -> tuple[object, str] | None:
+    """What every kind of profile ends with."""
+    if hasattr(profiler_state, "_disable_profiler"):
+        return profiler_state, "_disable_profiler"
+    missing("_disable_profiler", "its profiles get no markers")
+    return None
+
+
+def has_more(loader_iterator: Any) -> bool:
+    """False where it cannot be told."""
+    try:
+        return bool(loader_iterator._num_yielded < len(loader_iterator))
+    except Exception:  # The length is the user's sampler's.
+        return False

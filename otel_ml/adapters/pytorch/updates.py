@@ -11,19 +11,22 @@ import torch
 from otel_ml.adapters.pytorch.backward import Backward, argument, settled_earlier
 from otel_ml.adapters.pytorch.context import Context
 from otel_ml.adapters.pytorch.models import Named
+from otel_ml.adapters.pytorch.steady import Steadying
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.recording.passes import Pass, Updater
 from otel_ml.telemetry.stamps import now
-from otel_ml.telemetry.step import GRADIENT_PREFIX, Step
+from otel_ml.telemetry.step import GRADIENT_PREFIX, LEARNING_RATE, Step
 
-LEARNING_RATE = "learning_rate"
 _MAX_DESCRIBED = 8  # Optimizers whose settings become hyperparameters.
 _SWITCHES = {"foreach", "fused", "capturable", "differentiable", "params", "param_names", "initial_lr"}
 
 
 class Updates:
-    def __init__(self, context: Context, backward: Backward, wrap_step: Callable[[type], None]) -> None:
+    def __init__(
+        self, context: Context, backward: Backward, steadying: Steadying, wrap_step: Callable[[type], None]
+    ) -> None:
         self._context, self._backward, self._wrap_step = context, backward, wrap_step
+        self._steadying = steadying
         self._described = 0
         self._hooked: dict[int, End] = {}
 
@@ -43,9 +46,10 @@ class Updates:
     def step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         context = self._context
         if not context.nesting.updating:
-            return self._update(args[0])
+            steady = context.nesting.steady
+            return (steady and steady.update(args[0])) or self._update(args[0])
         # It is called by a scaler, or by another optimizer that wraps or extends it.
-        if (loop := context.loop()) is not None and loop.pending:
+        if context.nesting.steady is None and (loop := context.loop()) is not None and loop.pending:
             work = loop.pending[-1]
             work.skipped = False
             if isinstance(found_inf := vars(args[0]).get("found_inf"), torch.Tensor):
@@ -108,6 +112,8 @@ class Updates:
                 self._claim_gradients(step, parameters)
                 if context.run.recorder.catalog.wants_optimizer:
                     context.capture.optimizer_state(step, look, optimizer, parameters)
+            elif error is None and not self._backward.is_wary:
+                self._steadying.consider(loop, step, optimizer)
 
         return end
 

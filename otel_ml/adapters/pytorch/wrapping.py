@@ -14,6 +14,8 @@ from otel_ml.adapters.pytorch.private import tracing
 
 if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.forward import Inside
+    from otel_ml.adapters.pytorch.marking import Marking
+    from otel_ml.adapters.pytorch.steady import Steady
 
 # Called with a call's result, or None, and with its error, or None.
 End = Callable[[Any, BaseException | None], None]
@@ -28,6 +30,7 @@ class Nesting(threading.local):
     busy = False  # Nothing is: it is loading data, saving, or in a backward pass.
     inside: Inside | None = None  # The model that is running, if the modules within it are looked at.
     updating = False
+    steady: Steady | None = None
 
 
 def unseen(action: Callable[..., Any], first: Any, second: Any) -> Any:
@@ -47,8 +50,16 @@ private.hide_from_dynamo(unseen, callees_too=True)
 
 
 def wrap(
-    original: Callable[..., Any], begin: Begin, nesting: Nesting, patches: Patches
+    original: Callable[..., Any],
+    begin: Begin,
+    nesting: Nesting,
+    patches: Patches,
+    marking: Marking,
+    phase: int,
 ) -> Callable[..., Any]:
+    """The call gets a profiler's marker if it is a `phase`, and not 0."""
+    profiler, profiling = private.profiler_state, marking.profiling
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if tracing() or nesting.busy or not patches.active:
@@ -57,6 +68,8 @@ def wrap(
         end = None
         try:
             end = unseen(begin, args, kwargs)
+            if end is not None and phase and (profiler._is_profiler_enabled or profiling.asked_for):
+                end = unseen(marking.around, (phase, args), end) or end
             result = original(*args, **kwargs)
         except BaseException as error:
             if end is not None:
@@ -74,9 +87,8 @@ def wrap(
     return wrapper
 
 
-def wrap_module_call(original: Callable[..., Any], begin: Begin, nesting: Nesting, patches: Patches) -> Any:
+def wrap_module_call(original: Callable[..., Any], reported: Callable[..., Any], nesting: Nesting) -> Any:
     """Nearly all calls come from within a model, and must cost next to nothing."""
-    reported = wrap(original, begin, nesting, patches)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

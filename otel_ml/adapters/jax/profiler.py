@@ -1,0 +1,32 @@
+"""JAX's profiler."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.xplane import XPlaneProfiler
+
+
+class Profiler(XPlaneProfiler):
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__()
+        private = getattr(sys.modules.get("jax._src.profiler"), "_profile_state", None)
+        if not hasattr(private, "profile_session"):
+            adapter.missing("_profile_state", "its profiles get no step markers")
+        self.running = partial(getattr, private, "profile_session", None)
+
+    def trace(self, name: str, **metadata: int) -> Any:
+        return jax.profiler.TraceAnnotation(name, **metadata)
+
+    def start(self, folder: Path) -> None:
+        jax.profiler.start_trace(str(folder))
+
+    def stop(self, folder: Path) -> Path:
+        jax.profiler.stop_trace()
+        return self.output(folder)

@@ -1,0 +1,43 @@
+"""What an adapter has seen of a loop, and has yet to tell it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from otel_ml.recording.loop import Loop
+
+
+class Deferral:
+    """Between a model's kernels, our code runs with cold caches, and costs ten times what it does in a batch.
+
+    While this is `on`, the loop's own thread only appends calls. Any thread may make them, in order.
+    """
+
+    def __init__(self, loop: Loop, on_end: Callable[[], None]) -> None:
+        self.loop, self._on_end = loop, on_end
+        self.calls: deque[tuple[Any, ...]] = deque()  # Each a function, and its arguments.
+        self.on = True
+        self._source = loop.latest.source if loop.latest is not None else None
+
+    def catch_up(self) -> None:
+        calls, source = self.calls, self._source
+        with self.loop.recorder.lock:
+            if source is not None:
+                source.remembered = True  # It was live then, though its loop may have been left since.
+            try:
+                while calls:
+                    function, *arguments = calls.popleft()
+                    function(*arguments)
+            finally:
+                if source is not None:
+                    source.remembered = False
+
+    def end(self) -> None:
+        """The loop is up to date, and is told of everything at once again."""
+        was_on, self.on = self.on, False
+        self.catch_up()
+        if was_on:
+            self._on_end()
