@@ -3,7 +3,7 @@ PYTHON ?= python3
 INSTALL := $(PYTHON) requirements/install.py
 BIN := .venv/bin
 DEMO := otel-ml-runs/demo
-BENCHMARKS := summarize marking saving reading soak volume overhead
+BENCHMARKS := summarize marking markers saving reading soak volume overhead keras_overhead xgboost_overhead
 FLOOR_TESTS := $(addprefix tests/,backends cli collections_ exporters recording settings store telemetry)
 
 # The set-up is redone when one of these changes.

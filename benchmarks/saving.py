@@ -18,6 +18,7 @@ from torch import nn
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "otel-ml"
 PYTHONS = {"smdebug": CACHE / "smdebug" / "bin" / "python", "otel-ml": sys.executable}
+PYTHONS["raw only"] = sys.executable
 COLLECTIONS = ["weights", "gradients", "losses"]
 STEPS, BLOCKS, ROUNDS = 300, 3, 3
 
@@ -31,11 +32,18 @@ def with_smdebug(folder, model, criterion):
     return hook.close
 
 
-def with_otel_ml(folder, model, criterion):
+def with_otel_ml(folder, model, criterion, views=None):
     import otel_ml
 
-    otel_ml.init(folder, collections=COLLECTIONS, save_interval=1, quiet=True)
+    otel_ml.init(folder, collections=COLLECTIONS, save_interval=1, views=views, quiet=True)
     return otel_ml.shutdown
+
+
+def with_raw_only(*arguments):
+    """otel-ml, with the histograms and reductions that smdebug does not make dropped by a View."""
+    from opentelemetry.sdk.metrics.view import DropAggregation, View
+
+    return with_otel_ml(*arguments, [View(instrument_name="ml.tensor.*", aggregation=DropAggregation())])
 
 
 def block(attach, steps):
@@ -58,7 +66,7 @@ def block(attach, steps):
 
 
 def measure(tool):
-    attach = {"smdebug": with_smdebug, "otel-ml": with_otel_ml}[tool]
+    attach = {"smdebug": with_smdebug, "otel-ml": with_otel_ml, "raw only": with_raw_only}[tool]
     block(attach, 5)
     for _ in range(BLOCKS):
         print(block(None, STEPS), block(attach, STEPS))
@@ -78,7 +86,8 @@ def compare():
     print(f"{'ms a step':12}{'bare':>8}{'added':>8}")
     for tool, pairs in blocks.items():
         print(f"{tool:12}{statistics.median(off for off, _ in pairs):8.2f}{added[tool]:8.2f}")
-    print(f"otel-ml adds 1/{added['smdebug'] / added['otel-ml']:.1f} of what smdebug adds (target 1/5)")
+    for tool in ("otel-ml", "raw only"):
+        print(f"{tool} adds 1/{added['smdebug'] / added[tool]:.1f} of what smdebug adds (target 1/5)")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ class Driver:
         if last is not None and last is newest and last.mode == mode:
             step.start = last.end
         self.step = self._last = step
-        self._run.profiling.step_begins(step, self._profiler, marks=self._marks)
+        if self._run.profiling.alert():
+            self._run.profiling.step_begins(step, self._profiler, marks=self._marks)
         return step
 
     def end(self, error: BaseException | None = None, *, counts: bool = True) -> None:

@@ -64,7 +64,7 @@ class Turns(Generic[Batch]):
         try:
             if counts and step.run.recorder.lane(step.mode).number(step):
                 step.run.look_before(step)
-            if counts:
+            if counts and step.run.profiling.alert():
                 step.run.profiling.step_begins(step)
         except Exception as error:
             contain(error, "beginning a step")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -84,23 +85,20 @@ class Profiling:
         """`guess` gives the frameworks that the program may be using, the likeliest first."""
         self._recorder, self._guess = recorder, guess
         self.profilers: dict[str, Profiler] = {}
-        self._checks: tuple[Callable[[], object], ...] = ()
         self.asked_for = recorder.options.settings.profile_steps  # None once they are past.
         self._own: tuple[Profiler, tempfile.TemporaryDirectory[str], str] | None = None
+        self._watch()
 
     def add(self, framework: str, profiler: Profiler) -> None:
         self.profilers[framework] = profiler
-        self._checks = tuple(each.running for each in self.profilers.values())
+        self._watch()
 
     def step_begins(self, step: MarkedStep, framework: str | None = None, *, marks: bool = True) -> None:
         if self.asked_for:
             self.follow(step.mode, step.number, framework)
-        for running in self._checks:
-            if running():
-                profilers = [each for each in self.profilers.values() if each.running()]
-                step.stamps = stamps = _MarkingStamps(step.stamps)
-                step.marker = stamps.marker = Marker(profilers, step.mode, step.number, shown=marks)
-                return
+        if profilers := [each for each in self.profilers.values() if each.running()]:
+            step.stamps = stamps = _MarkingStamps(step.stamps)
+            step.marker = stamps.marker = Marker(profilers, step.mode, step.number, shown=marks)
 
     def step_ends(self, marker: Marker, counts: bool = True) -> None:
         marker.close(counts)
@@ -119,6 +117,7 @@ class Profiling:
 
     def close(self) -> None:
         own, self._own, self.asked_for = self._own, None, None
+        self._watch()
         if own is None:
             return
         profiler, scratch, name = own
@@ -130,6 +129,11 @@ class Profiling:
         else:
             assert self._recorder.pipeline.folder is not None
             self._recorder.pipeline.folder.write_file(name, data)
+
+    def _watch(self) -> None:
+        """`alert` says whether `step_begins` has anything to do. For one framework, no Python code runs."""
+        checks = [each.running for each in self.profilers.values()]
+        self.alert: Callable[[], object] = object if self.asked_for else reduce(_either, checks or [bool])
 
     def _main_mode(self, mode: str) -> str:
         return PREDICT if mode == PREDICT and not self._recorder.lane(TRAIN).upcoming else TRAIN
@@ -153,3 +157,7 @@ class Profiling:
             self.asked_for = None
         else:
             self._own, self._recorder.profiled = (profiler, scratch, name), profiled
+
+
+def _either(one: Callable[[], object], other: Callable[[], object]) -> Callable[[], object]:
+    return lambda: one() or other()

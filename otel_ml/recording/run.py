@@ -98,7 +98,7 @@ class Run:
             step.mode, step.iterating, step.fetching = mode, True, True
         elif lane.number(step):
             self.look_before(step)
-        if not (iterating or driven):
+        if not (iterating or driven) and self.profiling.alert():
             self.profiling.step_begins(step)
         _make_current(step)
         return step
