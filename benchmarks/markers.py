@@ -1,4 +1,4 @@
-"""What a step pays for its profiler's marker while no profiler runs: the questions that it asks, and no more."""
+"""What the markers cost while no profiler runs: the questions that a step and a phase ask."""
 
 import importlib
 import tempfile
@@ -22,7 +22,7 @@ def microseconds(statement, names):
 
 def main():
     with tempfile.TemporaryDirectory() as folder, otel_ml.init(folder, quiet=True), otel_ml.step():
-        names, loaded = {"profiling": active.run.profiling, "step": active.step.get()}, []
+        names = {"profiling": active.run.profiling, "step": active.step.get()}
         for framework in ("tensorflow", "torch"):
             importlib.import_module(framework)
             loaded = list(active.run.profiling.profilers)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,11 +16,12 @@ if TYPE_CHECKING:
     from otel_ml.recording.recorder import Recorder
     from otel_ml.recording.run import MarkedStep
 
+Check = Callable[[], object]
 Close = Callable[[bool], None]  # Ends a marker. It is told whether that was a step after all.
 
 
 class Profiler(ABC):
-    running: Callable[[], object]  # Asked on every step, so it must cost next to nothing.
+    running: Check  # Asked on every step, so it must cost next to nothing.
     file: str  # Where `stop`'s output belongs in the run folder, given `steps` and `worker`.
 
     @abstractmethod
@@ -133,7 +133,7 @@ class Profiling:
     def _watch(self) -> None:
         """`alert` says whether `step_begins` has anything to do. For one framework, no Python code runs."""
         checks = [each.running for each in self.profilers.values()]
-        self.alert: Callable[[], object] = object if self.asked_for else reduce(_either, checks or [bool])
+        self.alert: Check = object if self.asked_for else _any_of(*checks)
 
     def _main_mode(self, mode: str) -> str:
         return PREDICT if mode == PREDICT and not self._recorder.lane(TRAIN).upcoming else TRAIN
@@ -159,5 +159,6 @@ class Profiling:
             self._own, self._recorder.profiled = (profiler, scratch, name), profiled
 
 
-def _either(one: Callable[[], object], other: Callable[[], object]) -> Callable[[], object]:
-    return lambda: one() or other()
+def _any_of(first: Check = bool, second: Check | None = None, third: Check = bool) -> Check:
+    """Three frameworks have a profiler, and a loop over them would cost twice as much."""
+    return first if second is None else lambda: first() or second() or third()
