@@ -9,6 +9,7 @@ from typing import Any
 
 from otel_ml._faults import printable
 from otel_ml.cli import terminal
+from otel_ml.cli.arguments import add_run_arguments
 
 # Each format's default target, and what to do with it.
 _FORMATS = {
@@ -25,12 +26,9 @@ def register(subparsers: Any) -> None:
         description="Write a run in another tool's format. The run itself is never changed.",
         epilog="example: otel-ml export runs/first --to perfetto --out trace.json",
     )
-    parser.add_argument(
-        "folder", metavar="DIR", help="a run folder, ours or smdebug's, or s3://bucket/prefix"
-    )
+    add_run_arguments(parser)
     parser.add_argument("--to", required=True, type=str.lower, choices=_FORMATS, help="the format")
     parser.add_argument("--out", metavar="PATH", help="a folder, or for perfetto a file (default: after DIR)")
-    parser.add_argument("--attempt", type=int, metavar="N", help="an earlier attempt (default: the newest)")
     parser.set_defaults(handler=_export)
 
 

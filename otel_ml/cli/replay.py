@@ -7,6 +7,7 @@ from typing import Any
 
 from otel_ml._faults import printable
 from otel_ml.cli import terminal
+from otel_ml.cli.arguments import add_run_arguments
 from otel_ml.settings import SettingError
 from otel_ml.store.errors import RunError
 
@@ -21,11 +22,8 @@ def register(subparsers: Any) -> None:
         "The OTEL_EXPORTER_OTLP_* variables apply, as in a live run.",
         epilog="example: otel-ml replay runs/first --endpoint http://localhost:4318",
     )
-    parser.add_argument(
-        "folder", metavar="DIR", help="a run folder, ours or smdebug's, or s3://bucket/prefix"
-    )
+    add_run_arguments(parser)
     parser.add_argument("--endpoint", metavar="URL", help="for both signals, in place of the variables")
-    parser.add_argument("--attempt", type=int, metavar="N", help="an earlier attempt (default: the newest)")
     parser.set_defaults(handler=_replay)
 
 

@@ -6,6 +6,7 @@ import argparse
 from typing import Any
 
 from otel_ml.cli import terminal
+from otel_ml.cli.arguments import add_run_arguments
 
 
 def register(subparsers: Any) -> None:
@@ -15,12 +16,9 @@ def register(subparsers: Any) -> None:
         description="Print where a run's time went, how its loss moved, and its tensors' statistics.",
         epilog="example: otel-ml show runs/first --json",
     )
-    parser.add_argument(
-        "folder", metavar="DIR", help="a run folder, ours or smdebug's, or s3://bucket/prefix"
-    )
+    add_run_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print strict JSON, with times in seconds")
     parser.add_argument("--all", action="store_true", help="cut no list short, and check every saved step")
-    parser.add_argument("--attempt", type=int, metavar="N", help="an earlier attempt (default: the newest)")
     parser.set_defaults(handler=_show)
 
 

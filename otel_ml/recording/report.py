@@ -119,7 +119,9 @@ def _whereabouts(outcome: Outcome) -> list[str]:
     if outcome.dropped:
         lines += _wrapped("  lost   ", f"{outcome.dropped:,} spans, points or records could not be delivered")
     if outcome.unreached:
-        lines += _wrapped(_INDENT, f"nothing reached {', '.join(outcome.unreached)}")
+        lines += _wrapped(
+            _INDENT if outcome.dropped else "  lost   ", f"nothing reached {', '.join(outcome.unreached)}"
+        )
     if outcome.folder is not None and outcome.left_in is not None:
         lines += _with_path("  unsent the upload did not finish to", outcome.folder)
         lines += _folder_lines("  kept   the rest in", outcome.left_in)

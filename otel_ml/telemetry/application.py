@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,13 +39,13 @@ def catch_up_first(provider: Any, catch_up: Callable[[bool], None]) -> Callable[
 
     `catch_up` is told whether this is the end. Returns what undoes it.
     """
-    own = getattr(provider, "__dict__", {})
+    own, process = getattr(provider, "__dict__", {}), os.getpid()
 
     def wrap(method: Callable[..., Any], final: bool) -> Callable[..., Any]:
         @functools.wraps(method)
         def wrapper(*arguments: Any, **options: Any) -> Any:
             try:
-                if not private.on_our_thread():
+                if os.getpid() == process and not private.on_our_thread():  # A fork has a run of its own.
                     catch_up(final)
             except Exception as error:
                 contain(error, "handing over to the application's provider")
@@ -52,7 +53,8 @@ def catch_up_first(provider: Any, catch_up: Callable[[bool], None]) -> Callable[
 
         return wrapper
 
-    methods = [name for name in ("force_flush", "shutdown") if hasattr(provider, name) and name not in own]
+    methods = [name for name in ("force_flush", "shutdown") if hasattr(provider, name)]
+    before = {name: own[name] for name in methods if name in own}
     wrappers = {name: wrap(getattr(provider, name), name == "shutdown") for name in methods}
     own.update(wrappers)
 
@@ -60,6 +62,8 @@ def catch_up_first(provider: Any, catch_up: Callable[[bool], None]) -> Callable[
         for name, wrapper in wrappers.items():
             if own.get(name) is wrapper:
                 del own[name]
+                if name in before:
+                    own[name] = before[name]
 
     return undo
 

@@ -221,3 +221,20 @@ def test_opentelemetry_instrument_starts_it_with_the_distributions_providers(tmp
     assert [span["parentSpanId"] for span in receiver.spans if span["name"] == "theirs"] == steps
     assert [point["count"] for point in receiver.points("ml.step.duration")] == ["3"] and len(steps) == 3
     assert [point["count"] for point in receiver.points("ml.tensor.weights")] == ["2", "2"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_that_flushes_the_provider_gives_it_only_its_own_steps(tmp_path):
+    script = """
+        import os, otel_ml
+        from tests.application import Application
+        application = Application()
+        application.init()
+        list(otel_ml.steps(range(3)))
+        if not os.fork():
+            list(otel_ml.steps(range(1), "eval"))
+            application.tracers.force_flush()
+            os._exit([span.name for span in application.named("train", "eval")] != ["eval step"])
+        assert not os.wait()[1]
+    """
+    python(script, tmp_path, PYTHONWARNINGS="ignore")
