@@ -1,0 +1,1 @@
+"""What the adapters of trainers that are built on PyTorch share."""
