@@ -107,10 +107,17 @@ class Plan:
             if (tensor := self._computed(own)) is not None and graphs.is_numeric(tensor)
         ]
         layers = self._layer_outputs()
-        return named + [
-            (each.name, each, Keys.LAYERS if each.name in layers else _BY_REGEX)
-            for each in graphs.activations(self._ops)
-        ]
+        return named + [(each.name, each, Keys.LAYERS) for each in self._tensors if each.name in layers]
+
+    @cached_property
+    def internals(self) -> Named:
+        """To fetch one can keep TensorFlow from fusing the ops around it, and so change their rounding."""
+        known = {name for name, _, _ in self.activations}
+        return [(each.name, each, _BY_REGEX) for each in self._tensors if each.name not in known]
+
+    @cached_property
+    def _tensors(self) -> list[Any]:
+        return list(graphs.activations(self._ops))
 
     def _computed(self, name: str | None) -> Any:
         """The tensor of this name, if each step computes it."""

@@ -59,7 +59,7 @@ class Steps:
             return None
         self._unused, self._running = False, True
         wanted = dict(plan.always)
-        if not self._described:
+        if step.due or not self._described:  # Each new set of fetches has the graph optimised anew.
             wanted["settings"] = plan.settings
         if step.due:
             wanted.update(self._look(session, plan, step))
@@ -78,7 +78,7 @@ class Steps:
             step.observe(LEARNING_RATE, float(results[LEARNING_RATE]))
         if (size := len(results[BATCH_SIZE]) if BATCH_SIZE in results else plan.batch_size) is not None:
             step.add(BATCH_SIZE, size)
-        if "settings" in results:
+        if not self._described:
             self._describe(plan, results["settings"])
         if "gradients" in results:
             self._read_gradients(step, results["gradients"])
@@ -126,9 +126,11 @@ class Steps:
         if variables := recorder.wanted(plan.variables, look):
             self._read(step, variables, session.run([each for _, each, _ in variables]))
         self._gradients = recorder.wanted(plan.gradients, look)
-        self._activations = recorder.wanted(
-            plan.activations if recorder.catalog.wants_activations else (), look
-        )
+        if recorder.catalog.wants_activations:
+            internals = recorder.wanted(plan.internals, look)
+            self._activations = recorder.wanted(plan.activations, look) + [
+                each for each in internals if any(use.name != Keys.ALL for use in each[2])
+            ]  # Only a regex of the user's own asks for them.
         return {
             "gradients": [
                 {part: each for part, each in gradient._asdict().items() if each is not None}

@@ -18,6 +18,7 @@ from tests.legacy.estimator_.models import (
     config,
     descend,
     estimator,
+    seeded,
     v1,
 )
 from tests.smdebug_oracle import read_with_smdebug
@@ -157,11 +158,32 @@ def test_branches_and_loops_survive_saving_everything(record, tmp_path):
 
     v1.disable_control_flow_v2()
     try:
-        with record(collections="all") as recorded:
+        with record(collections=["gradients"], include_regex=".") as recorded:
             estimator(tmp_path, train=train).train(batches(1))
     finally:
         v1.enable_control_flow_v2()
     assert recorded.summary(KERNEL_GRADIENT).l2 > 0
+
+
+def test_fused_ops_round_as_they_did(record, tmp_path):
+    def model_fn(features, labels, mode):
+        def dense(x, units, activation=None):
+            return v1.layers.dense(x, units, activation, kernel_initializer=seeded())
+
+        hidden = v1.layers.batch_normalization(dense(features["x"], 64, tf.nn.gelu), training=True)
+        hidden = dense(hidden, 64, tf.nn.relu)
+        loss = v1.losses.sparse_softmax_cross_entropy(labels, dense(hidden * tf.sigmoid(hidden), 3))
+        loss += 1e-3 * tf.add_n([tf.nn.l2_loss(each) for each in v1.trainable_variables()])
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=adam(loss))
+
+    def weights(name):
+        witness = Witness()
+        tf.estimator.Estimator(model_fn, config=config(tmp_path / name)).train(batches(6), hooks=[witness])
+        return witness.variables[-1]
+
+    with record(collections="all", save_interval=1):
+        on = weights("on")
+    np.testing.assert_equal(on, weights("off"))
 
 
 def test_watch_names_an_estimator(record, tmp_path):
