@@ -5,7 +5,6 @@ real shapes and normal values, and summarising them costs what it really costs, 
 """
 
 import argparse
-import gzip
 import os
 import threading
 import time
@@ -45,7 +44,6 @@ def counting_proxy(endpoint, sizes):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             sizes[self.path] += len(body)
-            sizes[self.path, "gzip"] += len(gzip.compress(body))
             answer = requests.post(
                 endpoint + self.path, body, headers={"Content-Type": "application/x-protobuf"}
             )
@@ -107,8 +105,7 @@ def main():
         series = prometheus.api("series", **{"match[]": '{job!=""}', "start": time.time() - 7200})
         print(f"{len(series):,} series in Prometheus")
     for signal in ("metrics", "traces"):
-        path = f"/v1/{signal}"
-        print(f"{signal:8}{sizes[path] / 1e6:6.1f} MB, or {sizes[path, 'gzip'] / 1e6:.1f} MB with gzip")
+        print(f"{signal:8}{sizes[f'/v1/{signal}'] / 1e6:6.1f} MB, uncompressed")
 
 
 if __name__ == "__main__":
