@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import weakref
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,34 @@ if TYPE_CHECKING:
 _INSTRUMENT_PREFIX = "ml.tensor."
 _VIEW_ATTRIBUTES = frozenset({"ml.run.id", "ml.rank", "ml.tensor.name", "ml.mode", "ml.tensor.part"})
 _MAX_NAME_IN_INSTRUMENT = 200  # OpenTelemetry allows 255 characters in all.
+
+# What `add_tensor` was given, for the adapters to read. Collections get copied, and hold only names.
+added_tensors: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def _has_value(tensor: object) -> bool:
+    """Whether it is a TensorFlow or Keras variable, or an eager tensor."""
+    packages = {kind.__module__.partition(".")[0] for kind in type(tensor).__mro__}
+    is_ours = bool(packages & {"tensorflow", "keras"})
+    return is_ours and (hasattr(tensor, "assign") or type(tensor).__name__ == "EagerTensor")
+
+
+def _name_of(tensor: object) -> object:
+    if isinstance(tensor, str):
+        return tensor
+    if (history := getattr(tensor, "_keras_history", None)) is not None:
+        return "inputs" if type(history[0]).__name__ == "InputLayer" else f"{history[0].name}/outputs"
+    return getattr(tensor, "path", None) or getattr(tensor, "name", None)
+
+
+def _hold(tensor: object, wanted: str, listed: set[str]) -> str:
+    """Every unnamed variable is `Variable:0`. The second in one collection becomes `Variable:0#2`."""
+    name, count = wanted, 1
+    while name in listed and added_tensors.get(name, tensor) is not tensor:
+        count += 1
+        name = f"{wanted}#{count}"
+    added_tensors[name] = tensor
+    return name
 
 
 def _texts(name: str, value: object) -> list[str]:
@@ -114,16 +143,23 @@ class Collection:
         """Add a regex, or a list of them."""
         self._include_regex += checked_regexes(t)
 
-    def add_tensor(self, tensor: object) -> None:
-        """Add a name, anything that has a `.name`, or a list of those."""
+    def add_tensor(self, tensor: object, name: str | None = None) -> None:
+        """Add a name, a tensor or variable that has one, or a list of those.
+
+        A TensorFlow or Keras variable is then recorded under its name or path, or under `name`, for as long
+        as it lives. So is an eager tensor, which needs `name`. A Keras layer's `output` stands for that
+        layer's outputs.
+        """
         if isinstance(tensor, list | tuple | set | frozenset):
-            for item in tensor:
-                self.add_tensor(item)
+            for index, item in enumerate(tensor):
+                self.add_tensor(item, None if name is None else f"{name}_{index}")
             return
-        name = tensor if isinstance(tensor, str) else getattr(tensor, "name", None)
-        if not isinstance(name, str):
-            raise TypeError(f"this {type(tensor).__name__} has no name: add its name as a string")
-        self.add_tensor_name(name)
+        has_value = _has_value(tensor)
+        found = name if has_value and name is not None else _name_of(tensor)
+        if not isinstance(found, str):
+            advice = "pass one as `name`" if has_value else "add its name as a string"
+            raise TypeError(f"this {type(tensor).__name__} has no name: {advice}")
+        self.add_tensor_name(_hold(tensor, found, self.tensor_names) if has_value else found)
 
     def add_tensor_name(self, tname: str) -> None:
         if not isinstance(tname, str):

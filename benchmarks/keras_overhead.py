@@ -1,0 +1,98 @@
+"""The CPU and memory that the variable adds to an unchanged Keras `fit` on TensorFlow. Linux."""
+
+import argparse
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from paired import added_percent
+
+WARM_UP = 20
+ON = {"OTEL_ML_ENABLED": "true", "OTEL_ML_QUIET": "true"}
+TIMED, LARGE = (512, 256), (2048, 32)  # Each a width and a batch size. The large one is nearly all weights.
+DEPTH = 4
+
+
+def train(steps, width, batch_size, xla, paired):
+    import keras
+    import numpy as np
+    import tensorflow as tf
+
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    keras.utils.set_random_seed(0)
+    hidden = [keras.layers.Dense(width, "relu") for _ in range(DEPTH)]
+    model = keras.Sequential([keras.Input((width,)), *hidden, keras.layers.Dense(10, "softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"], jit_compile=bool(xla))
+    samples = np.random.normal(size=(32, batch_size, width)).astype("float32")
+    batches = tf.data.Dataset.from_tensor_slices((samples, np.random.randint(10, size=(32, batch_size))))
+    model.fit(batches.repeat(), steps_per_epoch=WARM_UP, shuffle=False, verbose=0)
+    if paired:
+        print("ready", flush=True)
+        sys.stdin.readline()
+    started = time.process_time()
+    model.fit(batches.repeat(), steps_per_epoch=steps, shuffle=False, verbose=0)
+    if "otel_ml" in sys.modules:
+        sys.modules["otel_ml"].shutdown()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, time.process_time() - started)
+
+
+def check(folder, steps):
+    """No target is met by recording less."""
+    import otel_ml
+
+    run = otel_ml.open_run(folder)
+    assert len(run.scalars("loss")[0]) == WARM_UP + steps
+    assert len(run.tensor_names(collection="gradients")) == 2 * (DEPTH + 1)
+
+
+def cpu(options):
+    program, results = [__file__, "--train", options.steps, *TIMED, int(options.xla), 1], []
+    for pair in range(options.pairs):
+        with tempfile.TemporaryDirectory() as folder:
+            variables = {} if options.control else ON | {"OTEL_ML_OUT_DIR": folder}
+            results.append(added_percent((program, {}), (program, variables), pair % 2))
+            if variables:
+                check(folder, options.steps)
+    added, seconds = zip(*results, strict=True)
+    step, pairs = statistics.median(seconds) / options.steps * 1e3, " ".join(f"{each:+.2f}" for each in added)
+    print(
+        f"added CPU (target 1%): {statistics.median(added):+.2f}% of a {step:.1f} ms step; each pair: {pairs}"
+    )
+
+
+def memory(options):
+    def peak(variables):
+        command = [sys.executable, __file__, "--train", *map(str, (1, *LARGE, int(options.xla), 0))]
+        return float(subprocess.check_output(command, env=os.environ | variables).split()[-2])
+
+    with tempfile.TemporaryDirectory() as folder:
+        off, on = peak({}), peak(ON | {"OTEL_ML_OUT_DIR": folder})
+        check(folder, 1)
+    weights = DEPTH * LARGE[0] ** 2 * 4 / 2**20
+    print(f"peak memory with {weights:.0f} MiB of weights: {off:.0f} MiB off, {on - off:+.0f} MiB on")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--xla", action="store_true")
+    parser.add_argument("--control", action="store_true", help="time the same program twice")
+    parser.add_argument("--only", choices=["cpu", "memory"])
+    parser.add_argument("--train", type=int, nargs=5, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.train:
+        return train(*options.train)
+    for measure in (cpu, memory):
+        if options.only in (None, measure.__name__):
+            measure(options)
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,216 @@
+"""What a step computes, on its way from where it is seen to whoever records the step.
+
+Eager code hands a note over at once. In code that is being compiled its values are symbolic, so a `Tracer`
+keeps it, and hands it over with real values each time that code runs. Such code outlives a run, and so
+nothing here belongs to one.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from otel_ml._faults import contain
+from otel_ml.adapters.base import Patches
+
+Variables = tuple["weakref.ref[Any]", ...]
+
+
+class Kind(enum.IntEnum):
+    BATCH = 0  # Keras is done with one. Scalars: its size.
+    TRACKED = 1  # The metric named `loss` was updated. Scalars: the loss, and its weight.
+    CRITERION = 2  # Scalars: what a `keras.Loss` returned.
+    MODEL = 3  # One was called. Scalars: the size of its batch.
+    BACKWARD = 4  # About variables. Scalars: the target. Tensors: the gradients.
+    UPDATE = 5  # About an `Update`. Scalars: learning rate, loss scale, whether it is complete. Gradients.
+    TENSOR = 6  # About a name and a collection.
+    WEIGHTS = 7  # About variables. Tensors: their values.
+    SUMMARY = 8  # About a name. Scalars: the value, and whether it is to be recorded.
+
+
+class Update(NamedTuple):
+    optimizer: weakref.ref[Any]
+    variables: Variables
+    micro_batches: int  # Whose gradients the optimizer averages by itself.
+
+
+class Rows(NamedTuple):
+    """A sparse gradient. An index may occur more than once."""
+
+    values: Any
+    indices: Any
+
+
+class Note(NamedTuple):
+    kind: Kind
+    about: Any = None
+    scalars: Sequence[Any] = ()  # Any may be None.
+    tensors: Sequence[Any] = ()  # Likewise. Left out where nobody wants them.
+
+    @property
+    def variables(self) -> Variables:
+        if self.kind is Kind.UPDATE:
+            return self.about.variables  # type: ignore[no-any-return]
+        return self.about if self.kind is Kind.BACKWARD else ()
+
+
+class Listener(Protocol):
+    @property
+    def wants_tensors(self) -> bool: ...
+
+    def expect(self, notes: Sequence[Note], looped: bool = False) -> None:
+        """Code that gives these is about to run, and if `looped`, to report from other threads."""
+
+    def take(self, notes: Sequence[Note], more: bool = False) -> None:
+        """With `more`, they come from within compiled code that goes on running."""
+
+    def take_turn(self, notes: Sequence[Note]) -> None:
+        """They end one turn of a compiled loop."""
+
+    def fail(self, error: BaseException) -> None: ...
+
+    def stamp(self, code: int, start: int, end: int) -> None: ...
+
+    def data_ends(self) -> None: ...
+
+
+class Packing:
+    """Notes as flat lists of a compiler's tensors, and back."""
+
+    def __init__(self, notes: Sequence[Note], is_symbolic: Callable[[Any], bool]) -> None:
+        self.values: list[Any] = []  # The scalars first. Whoever packs them takes them away.
+        places: dict[int, _Place] = {}
+
+        def place(value: Any) -> Any:
+            if isinstance(value, Rows):
+                return Rows(*map(place, value))
+            if not is_symbolic(value):
+                return value
+            if id(value) not in places:
+                places[id(value)] = _Place(len(self.values))
+                self.values.append(value)
+            return places[id(value)]
+
+        scalars = [tuple(map(place, note.scalars)) for note in notes]
+        self.scalar_count = len(self.values)
+        self.notes = [
+            Note(note.kind, note.about, own, tuple(map(place, note.tensors)))
+            for note, own in zip(notes, scalars, strict=True)
+        ]
+
+    def take_values(self) -> list[Any]:
+        values, self.values = self.values, []
+        return values
+
+    def unpack(self, values: Sequence[Any], tensors: bool) -> list[Note]:
+        def fill(each: Any) -> Any:
+            if each.__class__ is _Place:
+                return values[each]
+            return Rows(*map(fill, each)) if each.__class__ is Rows else each
+
+        return [
+            Note(kind, about, [*map(fill, scalars)], [*map(fill, own)] if tensors else ())
+            for kind, about, scalars, own in self.notes
+        ]
+
+
+class _Place(int):
+    pass
+
+
+class Relay:
+    """Brings notes out of a compiled loop: the scalars on every turn, the rest only if it is wanted."""
+
+    listener: Listener | None = None  # Whose call is running. The compiler's threads cannot ask `here`.
+
+    def __init__(self, packing: Packing, *, ends_turn: bool) -> None:
+        self._packing, self._ends_turn = packing, ends_turn
+
+    def scalars(self, *values: Any) -> bool:
+        """True asks for `everything` instead."""
+        if (listener := Relay.listener) is not None and listener.wants_tensors:
+            return True
+        safely(self._hand_over, values, False)
+        return False
+
+    def everything(self, *values: Any) -> bool:
+        safely(self._hand_over, values, True)
+        return False
+
+    def _hand_over(self, values: Sequence[Any], tensors: bool) -> None:
+        if (listener := Relay.listener) is not None:
+            notes = self._packing.unpack(values, tensors)
+            listener.take_turn(notes) if self._ends_turn else listener.take(notes, more=True)
+
+
+class Here(threading.local):
+    """What this thread is in the middle of."""
+
+    listener: Listener | None = None  # One of Keras's loops.
+    deaf = False  # That loop is between batches, or in a callback.
+    updating = False
+    layers = 0  # How many are being called.
+
+
+here = Here()
+
+
+# Returns where notes go if code is being compiled now, and None if it runs eagerly.
+Tracer = Callable[[], list[Note] | None]
+
+
+class Board:
+    """What the adapters at work have put up for each other."""
+
+    tensorflow_tracer: Tracer | None = None
+    outside_keras: Callable[[], Listener | None] | None = None
+    optimizers: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
+    model_names: ClassVar[set[str]] = set()
+
+
+def listener() -> Listener | None:
+    if here.listener is not None:
+        return None if here.deaf else here.listener
+    return Board.outside_keras() if Board.outside_keras is not None else None
+
+
+def tensorflow_tracer() -> list[Note] | None:
+    """Until `graphs` has patched TensorFlow, no value can be told from a symbolic one."""
+    return [] if Board.tensorflow_tracer is None else Board.tensorflow_tracer()
+
+
+def offer(tracer: Tracer, make: Callable[[bool], Iterator[Note] | Sequence[Note]]) -> None:
+    """`make` is told whether tensors are wanted, and is not called if nobody would hear."""
+    if (traced := tracer()) is not None:
+        traced += make(True)
+    elif (hearer := listener()) is not None and (notes := list(make(hearer.wants_tensors))):
+        hearer.expect(notes)
+        hearer.take(notes)
+
+
+def safely(action: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return action(*arguments)
+    except Exception as error:
+        contain(error, "watching Keras or TensorFlow")
+        return None
+
+
+def wrap(patches: Patches, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """`around` takes the original, then its arguments. AutoGraph leaves the wrapper unconverted."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if patches.active else original(*args, **kwargs)
+
+    wrapper.autograph_info__ = None  # type: ignore[attr-defined]
+    patches.replace(owner, name, wrapper)
+
+
+def argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    return args[position] if len(args) > position else kwargs.get(name)

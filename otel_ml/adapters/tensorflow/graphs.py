@@ -1,0 +1,253 @@
+"""Bring notes out of `tf.function`.
+
+Their tensors become further outputs of the one trace that is made anyway. TensorFlow hands the program only
+the outputs that it returned, so the function needs nothing of ours to be called, saved or loaded. No output
+can leave a `tf.while_loop` or `tf.cond`, so from there the notes come by a callback.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from otel_ml._faults import warn_once
+from otel_ml.adapters.base import Patches
+from otel_ml.adapters.keras import notes
+from otel_ml.adapters.keras.notes import Board, Kind, Note, Packing, Relay, safely
+from otel_ml.adapters.tensorflow import private
+from otel_ml.telemetry.stamps import DATA, now
+
+Original = Callable[..., Any]
+_TRACE = "_otel_ml_trace"
+_ONLY_INFERENCE = {Kind.MODEL, Kind.TENSOR}
+_WORTH_A_CALLBACK = {Kind.BATCH, Kind.BACKWARD, Kind.UPDATE, Kind.SUMMARY}
+
+
+@dataclass
+class _Trace:
+    """It lives on its graph, and so exactly as long."""
+
+    notes: list[Note] = field(default_factory=list)  # While it is traced.
+    expected: list[Note] = field(default_factory=list)  # Without values, and with those that are relayed.
+    relays: bool = False
+    loops: bool = False  # Some of those end turns of a loop.
+    packing: Packing | None = None
+    further: list[Any] = field(default_factory=list)  # Outputs, until the graph becomes a function.
+    first_output = 0
+
+
+class _Here(threading.local):
+    called = False  # The next trace is for a call, and not for `tf.data` or `get_concrete_function`.
+    within_call = False  # Such a trace is under way.
+    outputs: Sequence[Any] | None = None
+    fetching = False
+
+
+_here = _Here()
+
+
+def install(patches: Patches) -> bool:
+    if Board.tensorflow_tracer is not None:
+        return Board.tensorflow_tracer is _tracer
+    if private.Iterator is not None:
+        notes.wrap(patches, private.Iterator, "__next__", _fetch)
+        notes.wrap(patches, private.Iterator, "get_next_as_optional", _fetch)
+    if not private.can_read_traces():
+        patches.replace(
+            Board, "tensorflow_tracer", staticmethod(lambda: None if tf.executing_eagerly() else [])
+        )
+        return False
+    patches.replace(Board, "tensorflow_tracer", staticmethod(_tracer))
+    notes.wrap(patches, private.Function, "__call__", _call)
+    notes.wrap(patches, private.func_graph, "func_graph_from_py_func", _trace)
+    make = private.ConcreteFunction.from_func_graph.__func__
+    patches.replace(private.ConcreteFunction, "from_func_graph", classmethod(_concrete(make)))
+    notes.wrap(patches, private.ConcreteFunction, "_call_flat", _run)
+    notes.wrap(patches, private.FunctionType, "pack_output", _pack_output)
+    return True
+
+
+def say_unreadable() -> None:
+    effect = "gradients and custom loops inside `tf.function` are not recorded"
+    warn_once(
+        ("tensorflow", "traces"), f"tensorflow {tf.__version__} has no traces that we can read, so {effect}"
+    )
+
+
+def is_left_alone() -> bool:
+    """TensorFlow 1's graphs, and what is traced for a SavedModel."""
+    saving = private.is_saving is not None and private.is_saving()
+    return saving or not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def _tracer() -> list[Note] | None:
+    if tf.executing_eagerly():
+        return None
+    return [] if is_left_alone() else _trace_of(tf.compat.v1.get_default_graph()).notes
+
+
+def _trace_of(graph: Any) -> _Trace:
+    trace: _Trace = getattr(graph, _TRACE, None) or _Trace()
+    setattr(graph, _TRACE, trace)
+    return trace
+
+
+def _call(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    before, _here.called = _here.called, not tf.config.functions_run_eagerly()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _here.called = before
+
+
+def _trace(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    called, within = _here.called, _here.within_call
+    outer = tf.compat.v1.get_default_graph()
+    # AutoGraph makes a function of `tf.data`'s from the body of a loop over a dataset.
+    is_body = private.is_control_flow(kwargs.get("func_graph")) or (within and not called)
+    if is_body and len(args) > 1 and not is_left_alone():
+        args = (args[0], _relaying(args[1]), *args[2:])
+    _here.called, _here.within_call = False, within or called
+    try:
+        graph = original(*args, **kwargs)
+    finally:
+        _here.called, _here.within_call = called, within
+    if (trace := getattr(graph, _TRACE, None)) is not None:
+        safely(_finish, graph, trace, called)
+        if is_body and (trace.relays or private.is_control_flow(graph)):
+            safely(_pass_up, trace, _trace_of(outer))
+    return graph
+
+
+def _finish(graph: Any, trace: _Trace, called: bool) -> None:
+    taken, trace.notes = trace.notes, []
+    trace.expected += [Note(note.kind, note.about) for note in taken]
+    # Whoever asks for a concrete function may look at its outputs, and a model's may be exported.
+    serves = all(note.kind in _ONLY_INFERENCE for note in taken) and notes.here.listener is None
+    if called and not serves:
+        trace.packing, trace.first_output = Packing(taken, tf.is_symbolic_tensor), len(graph.outputs)
+        with graph.as_default():
+            trace.further = [_as_output(each) for each in trace.packing.take_values()]
+
+
+def _concrete(original: Original) -> Original:
+    def from_func_graph(kind: type, graph: Any, function_type: Any, *args: Any, **kwargs: Any) -> Any:
+        if (trace := getattr(graph, _TRACE, None)) is not None and trace.further:
+            further, trace.further = trace.further, []
+            specs = [tf.TensorSpec(each.shape, each.dtype) for each in further]
+            if safely(private.add_outputs, function_type, specs):
+                graph.outputs += further
+            else:
+                trace.packing = None
+                say_unreadable()
+        return original(kind, graph, function_type, *args, **kwargs)
+
+    return from_func_graph
+
+
+def _as_output(tensor: Any) -> Any:
+    with tf.device(tensor.device):
+        return tf.identity(tf.stop_gradient(tensor))
+
+
+def _pass_up(inner: _Trace, outer: _Trace) -> None:
+    outer.expected += inner.expected
+    outer.relays |= inner.relays
+    outer.loops |= inner.loops
+
+
+def _relaying(body: Original) -> Original:
+    def relaying(*args: Any, **kwargs: Any) -> Any:
+        result = body(*args, **kwargs)
+        graph = tf.compat.v1.get_default_graph()
+        if (trace := getattr(graph, _TRACE, None)) is not None:
+            safely(_relay, graph, trace)
+        return result
+
+    return relaying
+
+
+def _relay(graph: Any, trace: _Trace) -> None:
+    worthwhile = any(note.kind in _WORTH_A_CALLBACK for note in trace.notes)
+    if not worthwhile or private.is_in_xla(graph):
+        return
+    packing = Packing(trace.notes, tf.is_symbolic_tensor)
+    loops = private.is_in_loop(graph) or not private.is_control_flow(graph)
+    values, relay = packing.take_values(), Relay(packing, ends_turn=loops)
+    trace.relays, trace.loops = True, trace.loops or loops
+    with tf.control_dependencies([each for each in graph.get_operations() if private.is_stateful(each)]):
+        wanted = tf.numpy_function(relay.scalars, values[: packing.scalar_count], tf.bool)
+    wanted.set_shape(())
+    tf.cond(wanted, lambda: tf.numpy_function(relay.everything, values, tf.bool), lambda: tf.constant(False))
+
+
+def _pack_output(original: Original, function_type: Any, flat_values: Any) -> Any:
+    if _here.outputs is not None:
+        _here.outputs = flat_values
+    return original(function_type, flat_values)
+
+
+def _run(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    trace: _Trace | None = getattr(function.graph, _TRACE, None)
+    if trace is None or not trace.expected:
+        return original(function, *args, **kwargs)
+    eager = tf.executing_eagerly()
+    listener = notes.listener() if eager else None
+    if listener is not None:
+        safely(listener.expect, trace.expected, trace.loops)
+    before = _here.outputs, Relay.listener
+    _here.outputs = ()
+    if trace.relays and eager:
+        Relay.listener = listener
+    try:
+        result = original(function, *args, **kwargs)
+        outputs = _here.outputs
+    except BaseException as error:
+        if listener is not None:
+            safely(listener.fail, error)
+        raise
+    finally:
+        _here.outputs = before[0]
+        if trace.relays and eager:
+            Relay.listener = before[1]
+    if listener is not None:
+        safely(lambda: listener.take(_notes_in(trace, outputs, listener.wants_tensors)))
+    elif not eager and not is_left_alone():
+        safely(_nest, trace, outputs)
+    return result
+
+
+def _notes_in(trace: _Trace, outputs: Sequence[Any], tensors: bool) -> list[Note]:
+    if trace.packing is None:
+        return [] if trace.relays else trace.expected
+    given = trace.packing.unpack(outputs[trace.first_output :], tensors)
+    # What XLA's control flow kept to itself is known to happen, though not with what values.
+    return given if trace.relays else trace.expected[: len(trace.expected) - len(given)] + given
+
+
+def _nest(inner: _Trace, outputs: Sequence[Any]) -> None:
+    """A function was called while another is traced."""
+    outer, given = _trace_of(tf.compat.v1.get_default_graph()), _notes_in(inner, outputs, True)
+    outer.notes += given
+    if inner.relays:
+        outer.expected += inner.expected[: len(inner.expected) - len(given)]
+        outer.relays, outer.loops = True, outer.loops or inner.loops
+
+
+def _fetch(original: Original, iterator: Any) -> Any:
+    if _here.fetching or not tf.executing_eagerly() or (listener := notes.listener()) is None:
+        return original(iterator)
+    _here.fetching, start = True, now()
+    try:
+        batch = original(iterator)
+    except StopIteration:
+        safely(listener.data_ends)
+        raise
+    finally:
+        _here.fetching = False
+    safely(listener.stamp, DATA, start, now())
+    return batch

@@ -1,0 +1,254 @@
+import gc
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import otel_ml
+from tests.adapters.keras.models import GRADIENT, assert_descent, data, descend, layers
+
+RAW = {"collections": ["weights", "gradients"], "save_interval": 1}
+KERNEL = "weights/hidden/kernel:0"
+WAYS = {
+    "eager": lambda function: function,
+    "graph": tf.function,
+    "xla": tf.function(jit_compile=True),
+    "nested": lambda function: tf.function(lambda x, y, inner=tf.function(function): inner(x, y)),  # noqa: B008
+}
+both_ways = pytest.mark.parametrize("compiled", [WAYS["eager"], tf.function], ids=["eager", "graph"])
+
+
+@pytest.fixture
+def model():
+    gc.collect()  # Of earlier tests' optimizers.
+    return keras.Sequential([keras.Input((4,)), *layers()])
+
+
+def batches(samples=12):
+    return tf.data.Dataset.from_tensor_slices(data(samples)).batch(4)
+
+
+def backward(model, x, y, share=1):
+    with tf.GradientTape() as tape:
+        loss = keras.losses.MeanSquaredError()(y, model(x, training=True)) / share
+    return loss, tape.gradient(loss, model.trainable_variables)
+
+
+def stepper(model):
+    optimizer = keras.optimizers.SGD(0.125)
+    optimizer.build(model.trainable_variables)
+
+    def step(x, y):
+        loss, gradients = backward(model, x, y)
+        optimizer.apply(gradients)
+        return loss
+
+    return step
+
+
+@pytest.mark.parametrize("compiled", WAYS.values(), ids=WAYS)
+def test_steps_losses_weights_and_gradients(record, model, compiled):
+    steps = descend(model.get_weights(), 12)
+    with record(**RAW) as recorded:
+        step = compiled(stepper(model))
+        losses = [float(step(x, y)) for x, y in batches()]
+    assert_descent(recorded, steps, KERNEL)
+    assert (recorded.values("loss"), recorded.values("batch_size")) == (losses, [4] * 3)
+    eager = compiled is WAYS["eager"]
+    assert set(recorded.phases()) == {
+        "data",
+        "other",
+        *(("forward", "backward", "optimizer") if eager else ()),
+    }
+    assert eager or step.experimental_get_tracing_count() == 1
+
+
+@pytest.mark.parametrize("source", [batches, lambda: iter(batches())], ids=["dataset", "iterator"])
+def test_a_loop_inside_the_function(record, model, source):
+    steps, step = descend(model.get_weights(), 12), stepper(model)
+
+    @tf.function
+    def epoch(dataset):
+        for x, y in dataset:
+            step(x, y)
+
+    with record(**RAW) as recorded:
+        epoch(source())
+    assert_descent(recorded, steps, KERNEL)
+
+
+@both_ways
+def test_updates_by_hand(record, model, compiled):
+    @compiled
+    def step(x, y):
+        for variable, gradient in zip(model.trainable_variables, backward(model, x, y)[1], strict=True):
+            variable.assign_sub(0.125 * gradient)
+
+    steps = descend(model.get_weights(), 12)
+    with record(**RAW) as recorded:
+        for x, y in batches():
+            step(x, y)
+    assert_descent(recorded, steps, KERNEL)
+
+
+@both_ways
+def test_accumulation(record, model, compiled):
+    steps, optimizer = descend(model.get_weights(), 16, size=8), keras.optimizers.SGD(0.125)
+    micro, held = compiled(lambda x, y: backward(model, x, y, share=2)[1]), []
+    with record(**RAW) as recorded:
+        for x, y in batches(20):
+            held.append(micro(x, y))
+            if len(held) == 2:
+                optimizer.apply([a + b for a, b in zip(*held, strict=True)], model.trainable_variables)
+                held.clear()
+    assert_descent(recorded, steps, KERNEL)
+    assert recorded.values("batch_size") == [8, 8]
+
+
+@both_ways
+def test_optimizers_that_take_turns_share_a_step(record, model, compiled):
+    with record() as recorded:
+        other = keras.Sequential([keras.Input((4,)), *layers()])
+        first, second = compiled(stepper(model)), compiled(stepper(other))
+        losses = [float(first(x, y)) + float(second(x, y)) for x, y in batches(16)]
+    assert recorded.values("loss") == losses
+    assert {GRADIENT, "gradients/hidden/kernel#2Grad"} <= set(recorded.run.summary_names())
+
+
+@both_ways
+def test_an_idle_optimizer_joins_no_steps(record, model, compiled):
+    steps = descend(model.get_weights(), 12)
+    with record(**RAW) as recorded:
+        _idle, step = keras.optimizers.SGD(), compiled(stepper(model))
+        for x, y in batches():
+            step(x, y)
+    assert_descent(recorded, steps, KERNEL)
+
+
+@both_ways
+def test_steps_marked_by_hand(record, model, compiled):
+    steps, step = descend(model.get_weights(), 12), compiled(stepper(model))
+    with record(**RAW) as recorded:
+        otel_ml.watch(model)
+        for x, y in otel_ml.steps(batches()):
+            otel_ml.save_scalar("mine", step(x, y))
+    assert_descent(recorded, steps, KERNEL)
+    assert recorded.values("mine") == recorded.values("loss")
+    assert (recorded.phases()["data"] > 0).all()
+
+
+@both_ways
+def test_evaluation_is_not_charged_to_training(record, model, compiled):
+    step, score = (
+        compiled(stepper(model)),
+        compiled(lambda x, y: keras.losses.MeanSquaredError()(y, model(x))),
+    )
+    with record() as recorded:
+        scores = []
+        for x, y in batches():
+            step(x, y)
+            scores.append(float(score(x, y)))
+    assert recorded.counts == {"train": 3, "eval": 3}
+    assert recorded.values("loss", "eval") == scores
+
+
+def test_a_wait_for_data_is_the_next_steps(record, model):
+    def slowly():
+        for batch in zip(*(np.split(each, 3) for each in data(12)), strict=True):
+            time.sleep(0.05)
+            yield batch
+
+    with record() as recorded:
+        step = tf.function(stepper(model))
+        for x, y in slowly():
+            step(x, y)
+    assert (recorded.durations()[1:] >= 0.05).all()
+
+
+def test_gradients_of_inputs_are_no_training(record, model):
+    x = tf.constant(data(4)[0])
+    with record() as recorded:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            output = model(x)
+        tape.gradient(output, x)
+    assert not recorded.folder.exists()
+
+
+@both_ways
+def test_summaries(record, model, compiled, tmp_path):
+    writer, train = tf.summary.create_file_writer(str(tmp_path / "board")), stepper(model)
+
+    @compiled
+    def step(x, y):
+        loss = train(x, y)
+        with writer.as_default(step=0):
+            tf.summary.scalar("doubled", 2 * loss)
+            tf.summary.scalar("loss", -loss)
+            with tf.summary.record_if(False):
+                tf.summary.scalar("silent", loss)
+
+    with record() as recorded:
+        for x, y in batches():
+            step(x, y)
+    losses = recorded.values("loss")
+    assert set(recorded.run.tensor_names(collection="tensorflow_summaries")) == {"doubled", "summaries/loss"}
+    assert recorded.values("doubled") == [2 * each for each in losses]
+    assert recorded.run.tensor("summaries/loss").value(2, "train") == -losses[2]
+
+
+def test_a_function_that_trained_can_be_saved(record, tmp_path):
+    module = tf.Module()
+    module.weight = tf.Variable(3.0)
+
+    @tf.function(input_signature=[tf.TensorSpec(())])
+    def train(x):
+        with tf.GradientTape() as tape:
+            loss = (module.weight * x) ** 2
+        module.weight.assign_sub(0.25 * tape.gradient(loss, module.weight))
+        return {"loss": loss}
+
+    module.train = train
+    with record():
+        train(1.0)
+        tf.saved_model.save(
+            module, str(tmp_path / "saved"), signatures={"train": train.get_concrete_function()}
+        )
+    loaded = tf.saved_model.load(str(tmp_path / "saved"))
+    assert loaded.signatures["train"](x=tf.constant(1.0)) == {"loss": 2.25}
+    assert loaded.train(1.0) == {"loss": 0.5625}
+    assert train(1.0) == {"loss": 2.25}
+
+
+def test_a_function_is_recorded_by_a_later_run_without_a_retrace(record, model):
+    step, (x, y) = tf.function(stepper(model)), data(4)
+    with record():
+        step(x, y)
+    step(x, y)
+    with record() as recorded:
+        loss = float(step(x, y))
+    assert (recorded.values("loss"), step.experimental_get_tracing_count()) == ([loss], 1)
+
+
+def test_a_collection_takes_tensors_and_variables(record):
+    mine, first, second, table = otel_ml.Collection("mine"), tf.Variable(1.0), tf.Variable(2.0), tf.range(3.0)
+    mine.add_tensor([first, second, first])
+    mine.add_tensor(table, "table")
+    with pytest.raises(TypeError, match="pass one as `name`"):
+        mine.add_tensor(table)
+    with record(collections=[mine]) as recorded, otel_ml.step():
+        pass
+    values = {name: recorded.run.tensor(name).value(0).tolist() for name in mine.tensor_names}
+    assert values == {"Variable:0": 1, "Variable:0#2": 2, "table": [0, 1, 2]}
+
+
+def test_a_watched_module_is_read_in_steps_marked_by_hand(record):
+    module = tf.Module()
+    module.weight = tf.Variable([1.0, 2.0], name="weight")
+    with record() as recorded:
+        otel_ml.watch(module, "mine")
+        with otel_ml.step():
+            pass
+    assert recorded.summary("weights/mine_weight:0").max == 2
