@@ -18,8 +18,6 @@ from otel_ml.telemetry.step import BATCH_SIZE, GRAD_NORM, LOSS, Step
 
 LEARNING_RATE = "learning_rate"
 _MAX_DESCRIBED = 8  # Optimizers whose settings become hyperparameters.
-# Members are listed by name. PyTorch's regexes would take biases and momentums for weights.
-_REGEXES: dict[str, list[str]] = {Keys.WEIGHTS: [], Keys.BIASES: [], Keys.LOSSES: []}
 
 
 class Capture:
@@ -43,7 +41,9 @@ class Capture:
         if not self._ready:
             self._ready = True
             recorded = {Keys.METRICS, Keys.TENSORFLOW_SUMMARIES}
-            self.run.recorder.catalog.include(DEFAULT_TF_COLLECTIONS | {Keys.LAYERS}, recorded, _REGEXES)
+            self.run.recorder.catalog.include(
+                DEFAULT_TF_COLLECTIONS | {Keys.LAYERS}, recorded, naming.REGEXES
+            )
 
     @property
     def wants_activations(self) -> bool:

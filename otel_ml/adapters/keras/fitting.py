@@ -206,7 +206,7 @@ class Fitting:
 
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, float]:
-    found = {}
+    found: dict[str, float] = {}
     for name, value in logs.items():
         if isinstance(value, Mapping):
             found |= _numbers(value)

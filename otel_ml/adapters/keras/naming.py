@@ -8,6 +8,17 @@ from typing import Any
 from otel_ml.adapters.keras.notes import Board
 from otel_ml.collections import CollectionKeys as Keys
 
+# By which readers find a collection's members.
+REGEXES = {
+    Keys.WEIGHTS: ["(^|/)weights/(?!.*[Bb]ias[^/]*$)"],
+    Keys.BIASES: ["(^|/)weights/.*[Bb]ias[^/]*$"],
+    Keys.LOSSES: ["^(val_)?loss$"],
+    Keys.INPUTS: ["^inputs(_|$)"],
+    Keys.OUTPUTS: ["^outputs(_|$)"],
+    Keys.LAYERS: ["^[^/]+/(in|out)puts(_[^/]*)?$"],
+    Keys.OPTIMIZER_VARIABLES: ["^(?!weights/)[^/]+/[^/]+:0$"],
+}
+
 
 class Names:
     """No two living variables share a name: the second `w` is `w#2`."""

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import enum
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from otel_ml._faults import contain
+from otel_ml._faults import contain, warn_once
 from otel_ml.adapters.base import Patches
 
 Variables = tuple["weakref.ref[Any]", ...]
@@ -202,7 +203,9 @@ def safely(action: Callable[..., Any], *arguments: Any) -> Any:
 
 def wrap(patches: Patches, owner: Any, name: str, around: Callable[..., Any]) -> None:
     """`around` takes the original, then its arguments. AutoGraph leaves the wrapper unconverted."""
-    original = getattr(owner, name)
+    if (original := getattr(owner, name, None)) is None:
+        _say_missing(owner, name)
+        return
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -210,6 +213,13 @@ def wrap(patches: Patches, owner: Any, name: str, around: Callable[..., Any]) ->
 
     wrapper.autograph_info__ = None  # type: ignore[attr-defined]
     patches.replace(owner, name, wrapper)
+
+
+def _say_missing(owner: Any, name: str) -> None:
+    framework = getattr(owner, "__module__", owner.__name__).partition(".")[0]
+    version = getattr(sys.modules.get(framework), "__version__", "(of unknown version)")
+    what = f"`{owner.__name__}.{name}`"
+    warn_once((framework, what), f"{framework} {version} has no {what}, so what it showed is not recorded")
 
 
 def argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:

@@ -31,7 +31,7 @@ def trainer_of(model_class: type) -> type | None:
 
 
 def defining(kind: type, name: str) -> type:
-    return next(base for base in kind.__mro__ if name in vars(base))
+    return next((base for base in kind.__mro__ if name in vars(base)), kind)
 
 
 def epoch_iterator() -> type | None:

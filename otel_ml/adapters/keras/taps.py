@@ -28,6 +28,7 @@ class Taps:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._backend = keras.backend.backend()
+        self._wrapped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._only_shapes = private.symbolic_check()
         compiler = getattr(sys.modules.get("torch"), "compiler", None) if self._backend == "torch" else None
         self._in_dynamo: Callable[[], bool] = getattr(compiler, "is_compiling", bool)
@@ -71,7 +72,8 @@ class Taps:
         safely(Board.optimizers.add, optimizer)
 
     def _apply(self, original: Original, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_dynamo() or here.updating:
+        # Under a strategy, a loss scaler calls its optimizer from other threads.
+        if self._in_dynamo() or here.updating or optimizer in self._wrapped:
             return original(optimizer, *args, **kwargs)
         variables = argument(args, kwargs, 1, "trainable_variables")
         if isinstance(variables, Iterator):  # It can be gone through only once.
@@ -122,6 +124,7 @@ class Taps:
         Board.optimizers.add(optimizer)
         if inner is not optimizer:
             Board.optimizers.discard(inner)
+            self._wrapped.add(inner)
         micro_batches = getattr(inner, "gradient_accumulation_steps", None) or 1
         mapping = None if state is None else list(zip(optimizer.variables, state, strict=False))
         with nullcontext() if mapping is None else keras.StatelessScope(mapping):
@@ -135,7 +138,7 @@ class Taps:
         about = Update(
             weakref.ref(optimizer), tuple(weakref.ref(private.whole(v)) for v, _ in pairs), micro_batches
         )
-        return [Note(Kind.UPDATE, about, scalars, [as_rows(gradient) for _, gradient in pairs])]
+        return [Note(Kind.UPDATE, about, scalars, [_gradient(gradient) for _, gradient in pairs])]
 
     def _mean_updated(self, original: Original, metric: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(metric, *args, **kwargs)
@@ -181,10 +184,10 @@ class Taps:
     def _call(self, layer: Any, inputs: Any, outputs: Any, outermost: bool, wanted: bool) -> Iterator[Note]:
         if isinstance(arrays.first_array(outputs), keras.KerasTensor):
             return
-        if outermost:
-            yield Note(Kind.MODEL, weakref.ref(layer), [_length(inputs)])
         for side, values in (("inputs", inputs), ("outputs", outputs)):
             yield from self.named(wanted, side, values, None if outermost else layer.name)
+        if outermost:
+            yield Note(Kind.MODEL, weakref.ref(layer), [_length(inputs)])
 
     def _scored(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._offer(lambda wanted: self.named(wanted, "outputs", argument(args, kwargs, 2, "y_pred")))
@@ -200,10 +203,16 @@ class Taps:
                     yield Note(Kind.TENSOR, (each, home), (), [tensor])
 
 
-def as_rows(gradient: Any) -> Any:
+def _gradient(gradient: Any) -> Any:
     if type(gradient).__name__ == "IndexedSlices":
         return Rows(gradient.values, gradient.indices)
-    return keras.ops.convert_to_tensor(gradient) if hasattr(gradient, "assign") else gradient
+    return _as_it_is_now(gradient)
+
+
+def _as_it_is_now(value: Any) -> Any:
+    """A variable may have changed by the time that its note is read."""
+    value = value.value if isinstance(value, keras.Variable) else value
+    return value.read_value() if hasattr(value, "read_value") else value
 
 
 def _length(inputs: Any) -> Any:
@@ -232,6 +241,5 @@ def _rate(optimizer: Any) -> Any:
     """A plain function is not called: it may count its calls."""
     source = private.rate_of(optimizer)
     if isinstance(source, keras.Variable | keras.optimizers.schedules.LearningRateSchedule):
-        rate = optimizer.learning_rate
-        return rate if isinstance(rate, float) else keras.ops.convert_to_tensor(rate)
+        return _as_it_is_now(optimizer.learning_rate)
     return None

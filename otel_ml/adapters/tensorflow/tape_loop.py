@@ -191,8 +191,10 @@ class TapeLoop:
             self._begin(marked.mode)
             self._finish()
         elif not self._has(Kind.BACKWARD):
-            newest = max(index for index, note in enumerate(self._pending) if note.kind is Kind.MODEL)
-            del self._pending[:newest]
+            calls = [index for index, note in enumerate(self._pending) if note.kind is Kind.MODEL]
+            del self._pending[
+                : calls[-2] + 1 if len(calls) > 1 else 0
+            ]  # Only the last call may yet be scored.
 
     def _updated(self) -> None:
         updates = [note for note in self._pending if note.kind is Kind.UPDATE]

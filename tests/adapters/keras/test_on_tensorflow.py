@@ -88,6 +88,15 @@ def test_where_a_hook_has_moved_the_loss_is_still_each_batchs(record, monkeypatc
     assert tf.__version__ in warning
 
 
+def test_a_method_that_has_moved_costs_only_its_own_steps(record, monkeypatch, warnings_said):
+    monkeypatch.delattr(keras.Model.__mro__[1], "predict_on_batch")
+    with record() as recorded:
+        fit(net())
+    (warning,) = warnings_said()
+    assert f"keras {keras.__version__} has no `Trainer.predict_on_batch`" in warning
+    assert recorded.counts == {"train": 3}
+
+
 def test_keras_2_gets_one_warning_and_only_if_it_fits(record, monkeypatch, warnings_said):
     model = net()
     with monkeypatch.context() as patch:
