@@ -146,7 +146,7 @@ class Catalog:
         routes = {leaf: self.route_by_hand(leaf, collection) for leaf in leaves}
         if collection not in (None, Keys.WEIGHTS, Keys.BIASES) and routes and name not in routes:
             self.keep_apart(f"{name}/")
-        if len(self._saved) < MAX_TENSORS or (name, collection) in self._saved:
+        if routes and (len(self._saved) < MAX_TENSORS or (name, collection) in self._saved):
             uses = dict.fromkeys(use for route in routes.values() for use in route)
             self._saved[name, collection] = tuple(uses)
         return routes

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from otel_ml._faults import warn_once
+from otel_ml.tensors.jax_arrays import is_tracer
 
 MAX_DEPTH = 32
 MAX_LEAVES = 10_000
@@ -106,7 +107,7 @@ def _children(value: Any) -> Children | None:
 def _is_one_array(items: Any) -> bool:
     """Plain numbers, in any depth of lists. So is a list of tensors with no axes, such as of losses."""
     if type(items) is list and items and all(getattr(item, "shape", None) == () for item in items):
-        return True
+        return not any(map(is_tracer, items))  # Each of those is refused, due or not.
     rows = [items]
     for _ in range(MAX_DEPTH):
         kinds = set(map(type, chain.from_iterable(rows)))

@@ -48,7 +48,7 @@ class _Scalar:
     def finish(self, step: Step) -> None:
         if step.saved.get(self._name) is self.placeholder:
             try:
-                step.save(self._name, float(jax_arrays.as_numpy(self._array).item()))
+                step.save(self._name, jax_arrays.as_float(self._array))
             except Exception as error:
                 step.saved = {name: value for name, value in step.saved.items() if name != self._name}
                 warn_once(("scalar", self._name), f"the scalar {self._name!r} is not recorded: {error}")
@@ -88,13 +88,16 @@ def read(step: Step, found: Iterable[tuple[str, Any, tuple[Use, ...]]], *, settl
     return readings
 
 
-def read_scalar_later(step: Step, name: str, value: Any) -> bool:
-    """False unless the program would have to wait for it now."""
-    if (array := jax_arrays.unfinished_scalar(value)) is None:
+def read_jax_scalar(step: Step, name: str, value: Any) -> bool:
+    """Now if it is ready, or else later. False if it is no number of JAX's."""
+    if not jax_arrays.is_number(value):
         return False
-    late = _Scalar(name, array)
-    step.save(name, late.placeholder)
-    step.wait_for(late)
+    if (copy := jax_arrays.copy_if_unfinished(value)) is None:
+        step.save(name, jax_arrays.as_float(value))
+    else:
+        late = _Scalar(name, copy)
+        step.save(name, late.placeholder)
+        step.wait_for(late)
     return True
 
 

@@ -192,9 +192,9 @@ class Run:
             elif not any(
                 read(step, value, lambda s, number: s.save(name, number)) for read in self.scalar_readers
             ):
-                from otel_ml.recording.reading import read_scalar_later
+                from otel_ml.recording.reading import read_jax_scalar
 
-                if not read_scalar_later(step, name, value):
+                if not read_jax_scalar(step, name, value):
                     step.save(name, _as_float(value))
         except Exception as error:  # The value is the user's, and so are the ways in which it can fail.
             warn_once(("scalar", name), f"the scalar {name!r} is not recorded: {error}")

@@ -59,14 +59,26 @@ def local_values(array: Any) -> NDArray[Any]:
     return np.concatenate([np.ravel(np.asarray(piece)) for piece in pieces.values()])
 
 
-def unfinished_scalar(value: Any) -> Any | None:
-    """If it is one real number that JAX is still computing, a copy that is ours to read later.
+def is_number(value: Any) -> bool:
+    """Whether it is a JAX array of one real number. Raises TypeError if its values cannot be had."""
+    return is_array(value) and is_plain(value) and value.size == 1 and value.dtype.kind != "c"
+
+
+def as_float(number: Any) -> float:
+    """By `__array__`, which is several times quicker than `float` and takes any number of axes."""
+    check_readable(number)
+    try:
+        return float(np.asarray(number).item())
+    except RuntimeError:  # The program may have a guard against transfers.
+        return float(as_numpy(number).item())
+
+
+def copy_if_unfinished(value: Any) -> Any | None:
+    """While JAX is still computing a number, a copy that is ours to read later.
 
     The program may donate the original before then. The copy is queued, and involves one device.
     """
-    if not (is_array(value) and is_plain(value)) or value.is_ready():
-        return None
-    if value.size != 1 or value.dtype.kind == "c" or is_transforming():
+    if value.is_ready() or is_transforming():
         return None
     try:
         return _copier()(value.addressable_data(0))

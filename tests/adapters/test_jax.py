@@ -108,10 +108,19 @@ def test_a_scalar_is_not_waited_for_and_survives_donation(record, warnings_said)
     assert not warnings_said()
 
 
+def test_a_guard_against_transfers_is_the_programs_not_ours(record, warnings_said):
+    advance, count = jax.jit(slowly), jnp.zeros(())
+    with record() as recorded, otel_ml.step(), jax.transfer_guard("disallow_explicit"):
+        otel_ml.save_scalar("ready", count)
+        otel_ml.save_scalar("late", advance(count))
+        otel_ml.save_tensor("count", count)
+    assert (recorded.values("ready"), recorded.values("late"), warnings_said()) == ([0], [1], [])
+
+
 def test_a_scalar_that_never_arrives_is_left_out(record, warnings_said, monkeypatch):
     lost = jnp.ones(()) + 0
     lost.delete()
-    monkeypatch.setattr(jax_arrays, "unfinished_scalar", lambda value: lost)
+    monkeypatch.setattr(jax_arrays, "copy_if_unfinished", lambda value: lost)
     with record() as recorded, otel_ml.step():
         otel_ml.save_scalar("lost", jnp.ones(()))
         otel_ml.save_scalar("kept", 1.0)
@@ -130,7 +139,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("save", ["scalar", "tensor", "tree"])
+@pytest.mark.parametrize("save", ["scalar", "tensor", "list", "tree"])
 def test_tracers_cost_one_warning_and_no_retrace(record, warnings_said, transform, save):
     def function(x):
         traces.append(None)
@@ -139,7 +148,7 @@ def test_tracers_cost_one_warning_and_no_retrace(record, warnings_said, transfor
         if save == "scalar":
             otel_ml.save_scalar("y", y)
         else:
-            otel_ml.save_tensor("y", y if save == "tensor" else {"a": x, "b": [y, y, x]})
+            otel_ml.save_tensor("y", {"tensor": y, "list": [y, y], "tree": {"a": x, "b": (y, x)}}[save])
         return y
 
     def outcome():

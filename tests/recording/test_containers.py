@@ -142,10 +142,10 @@ def test_a_leaf_may_come_late_and_have_its_own_schedule(record):
 
 def test_a_container_that_is_saved_rarely_is_not_missed(record):
     with record(collections="default") as recorded:
-        for _ in range(3):
+        for value in ({}, (A, B), (A, B)):
             list(otel_ml.steps(range(7)))
-            otel_ml.save_tensor("x", (A, B))
-    assert recorded.run.tensor("x/1").steps() == [6, 13, 20]
+            otel_ml.save_tensor("x", value)
+    assert recorded.run.tensor("x/1").steps() == [13, 20]
 
 
 class Broken(dict):
