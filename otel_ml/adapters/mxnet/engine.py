@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
+from mxnet import nd
 from numpy.typing import NDArray
 
 from otel_ml._faults import warn_once
@@ -48,7 +49,8 @@ class Engine:
 
     def fetch_later(self, step: Step, array: Any, use: Use) -> None:
         """The copy is queued like any other operator, and keeps it from changes in place."""
-        step.wait_for(_Late(self, array.detach().copy(), use, self.steps_finished() + 2))
+        copy = nd.identity(nd.NDArray.detach(array))  # Also of an `mx.np` array, and cheaper than `copy`.
+        step.wait_for(_Late(self, copy, use, self.steps_finished() + 2))
 
     def steps_finished(self) -> int:
         last = self._recorder.last

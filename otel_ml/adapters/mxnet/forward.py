@@ -43,7 +43,9 @@ class Forward:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         context, block, inputs = self._context, args[0], args[1:]
         if (first := first_array(inputs)) is None:
-            return None  # It is being traced with symbols.
+            # It is traced with symbols, or takes a batch of its own kind, whose arrays its parts will get.
+            context.nesting.mute = False
+            return None
         if (inside := context.nesting.inside) is not None:
             return self._call_inside(inside, block, inputs)
         if (root := context.roots.get(block)) is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from types import SimpleNamespace
 
 import mxnet as mx
 import numpy as np
@@ -307,6 +308,22 @@ def test_steps_marked_by_hand_still_get_the_loss_and_phases(record):
     assert recorded.values("loss") == losses
     assert {"data", "forward", "backward", "optimizer"} < set(recorded.phases())
     assert recorded.summary(WEIGHT, 2).count == recorded.summary(GRADIENT, 2).count == 30
+
+
+def test_a_model_that_takes_a_batch_of_its_own_kind(record):
+    class Unpacking(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.net = net()
+
+        def forward(self, sample):
+            return self.net(sample.x)
+
+    model = Unpacking()
+    with record() as recorded:
+        for x, y in loader(2):
+            criterion()(model(SimpleNamespace(x=x)), y)
+    assert recorded.counts == {"eval": 2}
 
 
 def test_gluons_own_estimator(record):
