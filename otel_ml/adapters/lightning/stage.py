@@ -51,6 +51,8 @@ _GAPS = {
     **{("update_begins", after): OPTIMIZER for after in ("update_begins", "batch_ends")},
     ("checkpoint_begins", ANY): CHECKPOINT,
 }
+_SANITY_CHECK = "sanity_check"
+_INFERENCE_MODES = {"validate": EVAL, "test": EVAL, "predict": PREDICT}
 _SPLIT = "(val|valid|validation|eval|test)"
 _LOSS_NAME = re.compile(f"({_SPLIT}[_/.-]?)?loss|loss[_/.-]{_SPLIT}", re.IGNORECASE)
 
@@ -72,7 +74,7 @@ class Stage:
 
     def hear(self, event: str, trainer: Any, args: tuple[Any, ...]) -> None:
         gap = self._gaps.until(event)
-        if trainer.sanity_checking and event not in ("closes", "sanity_check_ends"):
+        if _stage_of(trainer) == _SANITY_CHECK and event not in ("closes", "sanity_check_ends"):
             return
         if gap is not None:
             (self.train if gap[0] == CHECKPOINT else self._inference or self.train).stamp(*gap)
@@ -83,7 +85,7 @@ class Stage:
 
     def fetch_begins(self, loaders: list[Any]) -> tuple[Track, int] | None:
         trainer = self.trainer()
-        if trainer is None or trainer.sanity_checking or self.in_hook:
+        if trainer is None or _stage_of(trainer) == _SANITY_CHECK or self.in_hook:
             return None
         self._collect()
         sizes = {getattr(each, "batch_size", None) for each in loaders}
@@ -171,7 +173,7 @@ class Stage:
         elif self._update is not None and self._update.is_over(trainer):
             self._update.complete()
             self._update = None
-            track.finish(stay=_saves_last(trainer))
+            track.finish(stay=DATA not in self._adapter.timed and _saves_last(trainer))
 
     def _epoch_ends(self, trainer: Any) -> None:
         self._collect()
@@ -201,12 +203,12 @@ class Stage:
             self.train.start_again()
 
     def _track(self, trainer: Any) -> Track:
-        if not (trainer.evaluating or trainer.predicting):
+        if (mode := _INFERENCE_MODES.get(_stage_of(trainer))) is None:
             return self.train
         if self._inference is None:
             self._collect()
             self.train.make_way(stay=self.train.done and _saves_last(trainer))
-            self._inference = Track(self._adapter.run, self._tensors, PREDICT if trainer.predicting else EVAL)
+            self._inference = Track(self._adapter.run, self._tensors, mode)
         return self._inference
 
     def _take_loss(self, track: Track, outputs: object) -> None:
@@ -230,6 +232,11 @@ class Stage:
     def _log(self, track: Track, read: Callable[[private.Logged], dict[str, Any]]) -> None:
         if (logged := self._logged.get(track)) is not None and (values := read(logged)):
             track.log(values)
+
+
+def _stage_of(trainer: Any) -> str:
+    """The trainer's properties for each stage compare enums, which is too slow for every hook."""
+    return getattr(trainer.state.stage, "value", "")
 
 
 def _saves_last(trainer: Any) -> bool:

@@ -13,11 +13,13 @@ class Gaps:
     def __init__(self, phases: Mapping[tuple[str, str], int], measured: Container[int]) -> None:
         """`phases` are by the events before and after. Those that are `measured` otherwise are left out."""
         self._phases = {events: code for events, code in phases.items() if code not in measured}
-        self._event, self.since = ANY, now()
+        self._event, self._since = ANY, now()
 
     def until(self, event: str) -> tuple[int, int, int] | None:
         """The phase that `event` ends, if any, with its start and end."""
-        before, start, phases = self._event, self.since, self._phases
-        self._event, self.since = event, now()
+        if not self._phases:
+            return None
+        before, start, phases = self._event, self._since, self._phases
+        self._event, self._since = event, now()
         code = phases.get((before, event)) or phases.get((before, ANY)) or phases.get((ANY, event))
-        return (code, start, self.since) if code else None
+        return (code, start, self._since) if code else None
