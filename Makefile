@@ -34,8 +34,9 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/dev.stamp tools
+bench: .venv/dev.stamp .venv-estimator/own.stamp .venv-mxnet/own.stamp tools
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in estimator mxnet; do .venv-$$name/bin/python benchmarks/legacy_overhead.py $$name || exit; done
 
 # Jaeger, Prometheus and a Collector on loopback, until Ctrl-C.
 backends:

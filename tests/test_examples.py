@@ -13,7 +13,10 @@ def run_example(name, folder, **variables):
 
 
 def test_every_example_has_a_test():
-    assert not [path for path in (ROOT / "examples").glob("*.py") if f"test_{path.stem}" not in globals()]
+    """A framework's example is tested beside its adapter."""
+    others = "".join(path.read_text() for path in (ROOT / "tests").glob("*/**/test_*.py"))
+    names = [path.stem for path in (ROOT / "examples").glob("*.py")]
+    assert not [name for name in names if f"test_{name}" not in globals() and name not in others]
 
 
 def test_digits(tmp_path):

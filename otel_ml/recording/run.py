@@ -54,6 +54,9 @@ class Run:
         self.loops = Loops(self.recorder)
         self.profiling = Profiling(self.recorder, self._likely_frameworks)
         self.closed = False
+        self.is_traced: Callable[[], bool] | None = (
+            None  # Set by an adapter: the code that runs is being compiled.
+        )
         # Adapters add to this: functions that read their framework's scalars without waiting for a device.
         self.scalar_readers: list[Callable[[Step, Any, Store], bool]] = []
         self._scalar_names: set[str] = set()
@@ -76,6 +79,9 @@ class Run:
 
     def begin(self, mode: str, iterating: bool = False, driven: bool = False) -> MarkedStep | None:
         """None inside a step of the same mode, so that nothing counts twice."""
+        if self.is_traced is not None and not driven and self.is_traced():
+            warn_once("traced step", "a step that is marked inside a compiled function is not recorded")
+            return None
         recorder, loop, outer = self.recorder, self.loops.thread.loop, _current()
         if outer is not None and (outer := self.current()) is not None and outer.mode == mode:
             if not (iterating and outer.iterating):

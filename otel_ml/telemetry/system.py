@@ -62,7 +62,7 @@ class System:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._last_cpu = time.monotonic(), self._process.cpu_times()
-        self._gpus: _Gpus | None = None
+        self._gpus = _Gpus()
 
     def observe(self, accelerators: Sequence[Accelerator]) -> Iterator[Observation]:
         with suppress(psutil.Error, OSError):  # A sandbox may hide /proc.
@@ -71,12 +71,10 @@ class System:
             yield COLLECTIONS, (str(generation),), counts["collections"]
         for each in accelerators:
             yield from ((ALLOCATOR, (each.name, state), size) for state, size in each.memory.items())
-        self._gpus = self._gpus or _Gpus()
         yield from self._gpus.observe([each.uuid for each in accelerators if each.uuid])
 
     def close(self) -> None:
-        if self._gpus is not None:
-            self._gpus.close()
+        self._gpus.close()
 
     def _of_process(self) -> Iterator[Observation]:
         process, at = self._process, time.monotonic()

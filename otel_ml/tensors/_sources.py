@@ -70,6 +70,8 @@ def _convert(array: Any) -> NDArray[Any]:
         return _torch_values.to_numpy(array)
     if jax_arrays.is_array(array):
         return jax_arrays.as_numpy(array)
+    if hasattr(array, "asnumpy"):  # MXNet's. NumPy would run an operator for each element.
+        return _convert(array.asnumpy())
     if hasattr(array, "__dlpack__") and not hasattr(array, "__array__"):
         return _convert(from_dlpack(array))
     try:

@@ -244,3 +244,11 @@ def test_the_example(tmp_path):
     assert recorded.run.tensor_names(collection="weights") == ["params/head/weight", "params/hidden/weight"]
     assert recorded.summary("gradient/head/bias").count == 10
     assert recorded.numbers("grad_norm")[:3] == [0, 2, 10]
+
+
+def test_tracing_a_function_that_marks_a_step_is_no_step(record, warnings_said):
+    with record() as recorded:
+        marked_inside = jax.jit(otel_ml.step("eval")(lambda x: x + 1))
+        for x in otel_ml.steps(range(3)):
+            assert marked_inside(x) == x + 1
+    assert recorded.counts == {"train": 3} and ["compiled" in each for each in warnings_said()] == [True]

@@ -294,7 +294,10 @@ def test_any_single_number_is_a_scalar(record, value):
             for value in ("0.5", None, [1], np.ones(2), np.ones(0), 1j, 10**400)
         ),
         *((otel_ml.save_scalar, "bad", value) for value in (np.array("1"), np.complex64(1j))),
-        *((otel_ml.save_tensor, "bad", value) for value in ("text", None, object(), [[1], [1, 2]], {"a": 1})),
+        *(
+            (otel_ml.save_tensor, "bad", value)
+            for value in ("text", None, object(), [[1], [1, 2]], {"a": "text"})
+        ),
         *(
             (save, name, 1.0)
             for save in (otel_ml.save_scalar, otel_ml.save_tensor)
