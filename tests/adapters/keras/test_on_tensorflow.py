@@ -89,7 +89,8 @@ def test_where_a_hook_has_moved_the_loss_is_still_each_batchs(record, monkeypatc
 
 
 def test_a_method_that_has_moved_costs_only_its_own_steps(record, monkeypatch, warnings_said):
-    monkeypatch.delattr(keras.Model.__mro__[1], "predict_on_batch")
+    for base in [each for each in keras.Model.__mro__ if "predict_on_batch" in vars(each)]:
+        monkeypatch.delattr(base, "predict_on_batch")
     with record() as recorded:
         fit(net())
     (warning,) = warnings_said()
