@@ -60,8 +60,7 @@ class Update:
     def before_optimizer_step(self, trainer: Any, optimizer: Any) -> None:
         step, tensors = self._step, self._tensors
         self._closure_ends = self._closure_ends or now()
-        # PyTorch's adapter takes a closure's backward pass for a repeat if others came before it.
-        if step.due and (not tensors.watched or trainer.accumulate_grad_batches > 1):
+        if step.due and not tensors.watched:
             if not self._manual:
                 scale = _scale(trainer) if private.unscales_by_itself(optimizer) else None
                 tensors.gradients(step, trainer.lightning_module, scale)

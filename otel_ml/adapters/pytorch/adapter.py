@@ -31,14 +31,14 @@ from otel_ml.telemetry.step import Step
 class PyTorchAdapter(Adapter):
     def __init__(self, run: Run, module: str) -> None:
         super().__init__(run, module)
-        self._context = Context(run)
-        self._forward, self._backward = Forward(self._context), Backward(self._context)
-        steadying = Steadying(self._context, self._forward.score)
-        self._updates = Updates(self._context, self._backward, steadying, self._wrap_step)
-        self._marking = Marking(self._context)
+        self.context = Context(run)
+        self._forward, self._backward = Forward(self.context), Backward(self.context)
+        steadying = Steadying(self.context, self._forward.score)
+        self.updates = Updates(self.context, self._backward, steadying, self._wrap_step)
+        self._marking = Marking(self.context)
         self._steps: set[object] = set()
         run.scalar_readers.append(self._read_scalar)
-        run.recorder.accelerators.append(self._context.devices.accelerators)
+        run.recorder.accelerators.append(self.context.devices.accelerators)
         self.patches.replace(active, "compiling", tracing)
 
     def instrument(self) -> None:
@@ -50,16 +50,16 @@ class PyTorchAdapter(Adapter):
     def watch(self, model: Any, name: str | None) -> bool:
         if not isinstance(model, torch.nn.Module):
             return False
-        self._context.models.watch(model, name)
-        if self._context.capture not in self.run.recorder.watchers:
-            self.run.recorder.watchers.append(self._context.capture)
+        self.context.models.watch(model, name)
+        if self.context.capture not in self.run.recorder.watchers:
+            self.run.recorder.watchers.append(self.context.capture)
         return True
 
     def _patch_modules(self) -> None:
         # Not global forward hooks: they cost more, break export, and make `torch.compile` warn.
-        original, models = torch.nn.Module.__call__, self._context.models
+        original, models = torch.nn.Module.__call__, self.context.models
         reported = self._wrapper(original, self._forward.call, FORWARD)
-        wrapper = wrap_module_call(original, reported, self._context.nesting)
+        wrapper = wrap_module_call(original, reported, self.context.nesting)
         self.patches.replace(torch.nn.Module, "__call__", wrapper)
         private.keep_dynamo_shortcut(self.patches, original, wrapper)
         self._hook(module_hooks.register_module_module_registration_hook, _with_value(models.note_child))
@@ -68,7 +68,7 @@ class PyTorchAdapter(Adapter):
         )
 
     def _patch_waits(self) -> None:
-        waits = Waits(self._context)
+        waits = Waits(self.context)
         self._wrap([torch, torch.serialization], "save", waits.save, CHECKPOINT)
         if (iterator := private.loader_iterator_class()) is None:
             private.missing("_BaseDataLoaderIter", "the data phase is not measured")
@@ -87,17 +87,19 @@ class PyTorchAdapter(Adapter):
         self._wrap([torch.amp.GradScaler], "unscale_", backward.unscale)
         if (found := private.norm_function()) is not None:
             self._wrap([found[0]], found[1], backward.clip)
+            if hasattr(torch.nn.utils, "get_total_norm"):  # Its public name, by which Accelerate clips.
+                self.patches.replace(torch.nn.utils, "get_total_norm", getattr(*found))
         else:
             self._wrap([torch.nn.utils, torch.nn.utils.clip_grad], "clip_grad_norm_", backward.clip_publicly)
 
     def _patch_optimizers(self) -> None:
         # Each class's `step` is wrapped, because hooks go silent in a compiled step and miss its errors.
-        updates = self._updates
+        updates = self.updates
         self._wrap([Optimizer], "__init__", updates.made)
         self._wrap([Optimizer], "__setstate__", updates.made)
         self._wrap([torch.amp.GradScaler], "step", updates.scaler_step, OPTIMIZER)
         if built := [each for each in _subclasses(Optimizer) if private.was_built(each)]:
-            self._context.habits.unseen_updaters = True
+            self.context.habits.unseen_updaters = True
             for each in built:
                 self._wrap_step(each)
             self._hook(register_optimizer_step_pre_hook, _with_caller(updates.before_hook))
@@ -105,7 +107,7 @@ class PyTorchAdapter(Adapter):
 
     def _wrap_step(self, optimizer_class: Any) -> None:
         if optimizer_class.step not in self._steps:
-            self._wrap([optimizer_class], "step", self._updates.step, OPTIMIZER)
+            self._wrap([optimizer_class], "step", self.updates.step, OPTIMIZER)
             self._steps.add(optimizer_class.step)
 
     def _wrap(self, owners: list[Any], name: str, begin: Begin, phase: int = 0) -> None:
@@ -115,7 +117,7 @@ class PyTorchAdapter(Adapter):
             self.patches.replace(owner, name, wrapper)
 
     def _wrapper(self, original: Any, begin: Begin, phase: int) -> Any:
-        return wrap(original, begin, self._context.nesting, self.patches, self._marking, phase)
+        return wrap(original, begin, self.context.nesting, self.patches, self._marking, phase)
 
     def _hook(self, register: Callable[[Any], Any], hook: Callable[..., None]) -> None:
         private.hide_from_dynamo(hook, callees_too=False)
@@ -124,7 +126,7 @@ class PyTorchAdapter(Adapter):
     def _read_scalar(self, step: Step, value: Any, store: Store) -> bool:
         if not isinstance(value, torch.Tensor) or value.numel() != 1 or value.is_complex():
             return False
-        self._context.devices.read_scalar(step, value, store)
+        self.context.devices.read_scalar(step, value, store)
         return True
 
 

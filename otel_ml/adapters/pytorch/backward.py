@@ -157,7 +157,8 @@ class Backward:
         if not loop.pending or (work := loop.pending[-1]).gradients_read:
             return
         work.gradients_read = True
-        if loop.updating and any(each.gradients_read for each in loop.pending[:-1]):
+        earlier = loop.pending[:-1] if loop.updating else ()
+        if any(each.gradients_read and each.end > loop.update_starts for each in earlier):
             return  # A closure is run again at other weights than the ones that were recorded.
         if look := loop.look(work):
             context = self._context

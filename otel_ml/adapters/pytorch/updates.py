@@ -85,7 +85,7 @@ class Updates:
         context.nesting.updating = True
         if (loop := context.loop()) is None:
             return None
-        updater = self._updater(optimizer)
+        updater = self.updater_of(optimizer)
         if loop.pending and not loop.pending[-1].gradients_read:
             self._backward.catch_up(loop)
         work = loop.update_begins(now())
@@ -99,7 +99,7 @@ class Updates:
             )
             context.capture.weights(work, look, parameters, skip=seen)
             context.capture.gradients(work, look, parameters, work.scale, skip=seen)
-        self._read_learning_rate(work, optimizer)
+        self.read_learning_rate(work, optimizer)
         loop.update_starts = context.start(work)
 
         def end(result: Any, error: BaseException | None) -> None:
@@ -130,7 +130,7 @@ class Updates:
             if (reading := step.readings.get(GRADIENT_PREFIX + name)) is not None:
                 reading.settled, reading.unclaimed = True, False
 
-    def _updater(self, optimizer: Any) -> Updater:
+    def updater_of(self, optimizer: Any) -> Updater:
         context = self._context
         updater = context.updaters.get(optimizer)
         if updater is None:
@@ -156,7 +156,7 @@ class Updates:
         recorder = self._context.run.recorder
         recorder.hyperparameters = described | recorder.hyperparameters
 
-    def _read_learning_rate(self, work: Pass, optimizer: Any) -> None:
+    def read_learning_rate(self, work: Pass, optimizer: Any) -> None:
         rate: Any = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
         if type(rate) is float:
             work.observe(LEARNING_RATE, rate)

@@ -32,8 +32,8 @@ class Tensors:
         options = run.recorder.options
         # Then PyTorch's adapter reports phases, the loss and tensors inside our steps.
         self.watched: bool = options.instrument and not is_disabled("torch", options.settings)
-        self._run, self._updates = run, adapter._updates
-        self._context: Context = adapter._context
+        self._run, self._updates = run, adapter.updates
+        self._context: Context = adapter.context
 
     def introduce(self, model: torch.nn.Module) -> None:
         """Name tensors after this model, even if only its parts are ever called."""
@@ -80,8 +80,8 @@ class Tensors:
                 reading.settled, reading.unclaimed = name in own, name not in own
 
     def update_begins(self, step: Step, optimizer: Any) -> None:
-        self._updates._updater(optimizer).updates += 1  # The first time, its settings are noted.
-        self._updates._read_learning_rate(step, optimizer)
+        self._updates.updater_of(optimizer).updates += 1  # The first time, its settings are noted.
+        self._updates.read_learning_rate(step, optimizer)
 
     def optimizer_state(self, step: Step, optimizer: Any) -> None:
         if step.due and self._run.recorder.catalog.wants_optimizer:

@@ -6,10 +6,7 @@ import sys
 import threading
 from typing import Any
 
-import torch
-
 from otel_ml.adapters.pytorch.backward import argument
-from otel_ml.adapters.pytorch.private import norm_function
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.adapters.trainers.adapter import TrainerAdapter
 from otel_ml.adapters.transformers.progress import EVENTS, Event, Progress
@@ -35,7 +32,6 @@ class TransformersAdapter(TrainerAdapter):
         super().__init__(run, module)
         self._thread = _PerThread()
         self._predicting: set[type] = set()  # Classes whose `prediction_step` is wrapped.
-        self._share_norm_wrapper()
 
     @property
     def progress(self) -> Progress:
@@ -58,13 +54,6 @@ class TransformersAdapter(TrainerAdapter):
             if self.wrap(trainer, "_save_checkpoint", self._save):
                 self.timed.add(CHECKPOINT)
         self.warn_on_use(trainer)
-
-    def _share_norm_wrapper(self) -> None:
-        """Accelerate clips through the public name of a function that is wrapped under its private one."""
-        if (found := norm_function()) is not None:
-            wrapped = getattr(*found)
-            if getattr(torch.nn.utils, "get_total_norm", wrapped) is not wrapped:
-                self.patches.replace(torch.nn.utils, "get_total_norm", wrapped)
 
     def _event(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         """`call_event(event, args, state, control)`. Callbacks run inside the step, at its start and end."""
