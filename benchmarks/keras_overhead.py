@@ -13,7 +13,7 @@ from paired import added_percent
 
 WARM_UP = 20
 ON = {"OTEL_ML_ENABLED": "true", "OTEL_ML_QUIET": "true"}
-TIMED, LARGE = (512, 256), (2048, 32)  # Each a width and a batch size. The large one is nearly all weights.
+TIMED, LARGE = (512, 128), (2048, 32)  # Each a width and a batch size. The large one is nearly all weights.
 DEPTH = 4
 
 

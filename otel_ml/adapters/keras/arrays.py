@@ -17,7 +17,8 @@ MAX_LEAVES = 64
 def number(value: Any) -> float:
     if value.__class__ is float:
         return value
-    return float(value.item() if hasattr(value, "item") else private.on_host(value))
+    value = private.on_host(value)
+    return float(value.item() if hasattr(value, "item") else value)
 
 
 def readable(value: Any) -> Any:

@@ -207,7 +207,8 @@ class Fitting:
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, float]:
     found: dict[str, float] = {}
-    for name, value in logs.items():
+    for name, logged in logs.items():
+        value = private.on_host(logged)
         if isinstance(value, Mapping):
             found |= _numbers(value)
         elif isinstance(value, int | float) or getattr(value, "shape", None) == ():

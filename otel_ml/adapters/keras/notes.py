@@ -108,15 +108,21 @@ class Packing:
         return values
 
     def unpack(self, values: Sequence[Any], tensors: bool) -> list[Note]:
-        def fill(each: Any) -> Any:
-            if each.__class__ is _Place:
-                return values[each]
-            return Rows(*map(fill, each)) if each.__class__ is Rows else each
-
         return [
-            Note(kind, about, [*map(fill, scalars)], [*map(fill, own)] if tensors else ())
+            Note(kind, about, _filled(scalars, values), _filled(own, values) if tensors else ())
             for kind, about, scalars, own in self.notes
         ]
+
+
+def _filled(places: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """No closure that calls itself: that cycle would keep each step's gradients until a collection."""
+    filled = []
+    for each in places:
+        if each.__class__ is _Place:
+            filled.append(values[each])
+        else:
+            filled.append(Rows(*_filled(each, values)) if each.__class__ is Rows else each)
+    return filled
 
 
 class _Place(int):

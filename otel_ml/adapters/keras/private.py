@@ -9,8 +9,8 @@ from typing import Any
 
 def on_host(tensor: Any) -> Any:
     """`numpy()` would copy it. Other frameworks' tensors are left as they are."""
-    view = getattr(tensor, "_numpy", None)
-    return tensor if view is None else view()
+    view = getattr(type(tensor), "_numpy", None)
+    return tensor if view is None else view(tensor)
 
 
 def value_of(variable: Any) -> Any:

@@ -1,3 +1,5 @@
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -108,3 +110,19 @@ def test_keras_2_gets_one_warning_and_only_if_it_fits(record, monkeypatch, warni
     (warning,) = warnings_said()
     assert f"keras {keras.__version__}" in warning
     assert not recorded.folder.exists()
+
+
+def test_no_gradient_outlives_its_step(record):
+    def gradients():
+        return sum(type(each).__name__ == "EagerTensor" and each.shape == (4, 8) for each in gc.get_objects())
+
+    with record():
+        fit(model := net())
+        gc.collect()
+        before = gradients()
+        gc.disable()
+        try:
+            fit(model, 48)
+            assert gradients() == before
+        finally:
+            gc.enable()
