@@ -1,11 +1,15 @@
 import itertools
 import os
+import sys
 
 # Set before otel_ml is imported, and inherited by every process that a test starts.
 os.environ["_OTEL_ML_STRICT"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["no_proxy"] = "127.0.0.1"
 os.environ["OMP_NUM_THREADS"] = "1"
+# Many tests start a Python that imports a framework, which takes half a minute without its bytecode.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 for key in [key for key in os.environ if key.startswith(("OTEL_", "SMDEBUG_"))]:
     del os.environ[key]
 
