@@ -126,9 +126,10 @@ class Steady:
         return self._clipped if self._next == OPTIMIZER else None
 
     def update(self, optimizer: Any) -> End | None:
-        if self._next != OPTIMIZER or self._optimizer() is not optimizer:
+        groups = optimizer.param_groups
+        if self._next != OPTIMIZER or optimizer is not self._optimizer():
             return None
-        if type(rate := optimizer.param_groups[0].get("lr")) is not float:
+        if type(rate := groups[0].get("lr")) is not float:
             return None
         self._nesting.updating, self._next = True, 0
         self._note((self._tell_update, now(), rate))
