@@ -35,6 +35,7 @@ class TapeLoop:
         self._stamps: list[tuple[int, int, int]] = []
         self._updated_at = 0  # If the open step has had an update, and waits for another optimizer's.
         self._last: MarkedStep | None = None  # While the loop goes on without a break.
+        self._paused_at = 0  # If the last step waited in vain for another optimizer: since when.
         self._trained = False
         self._closers: weakref.WeakSet[Any] = weakref.WeakSet()  # Optimizers that no other follows in a step.
         self._driven: dict[int, tuple[weakref.ref[Any], bool]] = {}  # Whether an optimizer moves a variable.
@@ -174,7 +175,7 @@ class TapeLoop:
         if self.tapes or Kind.BACKWARD in kinds or not {Kind.MODEL, Kind.CRITERION} <= kinds:
             return False
         marked = self._run.current()
-        return self._trained or (marked is not None and marked.mode != TRAIN)
+        return self._trained or bool(self._updated_at) or (marked is not None and marked.mode != TRAIN)
 
     def _begin_evaluation(self) -> None:
         if self._sheet is not None and self._sheet.step.mode == TRAIN and not self._is_marked:
@@ -266,7 +267,7 @@ class TapeLoop:
             if (step := self._in_context(self._driver.begin, mode)) is None:
                 return
             if last is not None and mode in (last.mode, EVAL):
-                step.start = last.end
+                step.start = self._paused_at or last.end
             elif self._stamps:
                 step.start = min(
                     step.start, max(self._stamps[0][1], recorder.last.end if recorder.last else 0)
@@ -290,6 +291,7 @@ class TapeLoop:
     def _finish(self) -> None:
         self._flush()
         if (sheet := self._sheet) is not None:
+            self._paused_at = 0
             self._trained |= sheet.step.mode == TRAIN
             sheet.file()
             self._last = sheet.step if isinstance(sheet.step, MarkedStep) else None
@@ -300,7 +302,9 @@ class TapeLoop:
         pending, stamps, self._pending, self._stamps = self._pending, self._stamps, [], []
         if self._sheet is not None:
             self._sheet.step.stamp(PAUSE, self._updated_at, now())
+        paused_at = self._updated_at
         self._finish()
+        self._paused_at = paused_at
         self._pending, self._stamps = pending, stamps
 
     def _end(self, error: BaseException | None = None, *, counts: bool = True) -> None:

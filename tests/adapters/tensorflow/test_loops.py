@@ -139,8 +139,13 @@ def test_steps_marked_by_hand(record, model, compiled):
     assert (recorded.phases()["data"] > 0).all()
 
 
+@pytest.fixture(params=["alone", "beside an idle optimizer"])
+def company(request, model):
+    return None if request.param == "alone" else stepper(model)
+
+
 @both_ways
-def test_evaluation_is_not_charged_to_training(record, model, compiled):
+def test_evaluation_is_not_charged_to_training(record, model, compiled, company):
     step, score = (
         compiled(stepper(model)),
         compiled(lambda x, y: keras.losses.MeanSquaredError()(y, model(x))),
@@ -154,7 +159,7 @@ def test_evaluation_is_not_charged_to_training(record, model, compiled):
     assert recorded.values("loss", "eval") == scores
 
 
-def test_a_wait_for_data_is_the_next_steps(record, model):
+def test_a_wait_for_data_is_the_next_steps(record, model, company):
     def slowly():
         for batch in zip(*(np.split(each, 3) for each in data(12)), strict=True):
             time.sleep(0.05)
