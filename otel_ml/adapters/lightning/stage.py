@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from otel_ml._faults import warn_once
 from otel_ml.adapters.lightning import private
 from otel_ml.adapters.lightning.updates import Update, first_step, is_last_step
 from otel_ml.adapters.trainers.adapter import TrainerAdapter
@@ -71,6 +72,10 @@ class Stage:
         self._logged: dict[Track, private.Logged | None] = {}
         self._uncollected: Track | None = None  # Its batch has ended, and may have logged more since.
         self._loader_batch_size: int | None = None
+        if adapter.run.profiling.asked_for and _profiles_itself(trainer):
+            # It starts by a schedule, and two of torch's profilers at once crash the process.
+            warn_once("profile", "OTEL_ML_PROFILE_STEPS has no effect: the trainer has a PyTorchProfiler")
+            adapter.run.profiling.close()
 
     def hear(self, event: str, trainer: Any, args: tuple[Any, ...]) -> None:
         gap = self._gaps.until(event)
@@ -237,6 +242,10 @@ class Stage:
 def _stage_of(trainer: Any) -> str:
     """The trainer's properties for each stage compare enums, which is too slow for every hook."""
     return getattr(trainer.state.stage, "value", "")
+
+
+def _profiles_itself(trainer: Any) -> bool:
+    return any(each.__name__ == "PyTorchProfiler" for each in type(trainer.profiler).__mro__)
 
 
 def _saves_last(trainer: Any) -> bool:

@@ -1,6 +1,7 @@
 """Steps agree with the trainer's own count, however it is heard."""
 
 import itertools
+import json
 import time
 
 import lightning.pytorch as pl
@@ -331,6 +332,24 @@ def test_each_step_has_one_marker_in_a_profile(record):
         trainer(accumulate_grad_batches=2).fit(Lit(), loader(4), loader(1))
     markers = [each.name for each in profile.events() if each.name.startswith(("train ", "eval "))]
     assert markers == ["train step 0", "train step 1", "eval step 0"]
+
+
+@every_way
+def test_steps_are_profiled_on_request(record, settings, explicit):
+    with record(profile_steps="1-2", **settings) as recorded:
+        trainer(explicit=explicit, accumulate_grad_batches=2, max_epochs=2).fit(Lit(), loader(4), loader(1))
+    files = {span["ml.step"]: span["ml.profile.file"] for span in recorded.spans if "ml.profile.file" in span}
+    (path,) = recorded.folder.glob("profiles/*/*")
+    assert files == {1: str(path), 2: str(path)}
+    names = [each.get("name", "") for each in json.loads(path.read_text())["traceEvents"]]
+    assert [each for each in names if each.startswith("train ")] == ["train step 1", "train step 2"]
+
+
+def test_the_trainers_own_profiler_is_left_alone(record, warnings_said, tmp_path):
+    with record(profile_steps="0-3") as recorded:
+        trainer(profiler=pl.profilers.PyTorchProfiler(tmp_path, "own")).fit(Lit(), loader(9))
+    assert ["the trainer has a PyTorchProfiler" in each for each in warnings_said()] == [True]
+    assert recorded.counts == {"train": 9} and list(tmp_path.glob("*.pt.trace.json"))
 
 
 def test_tokens(record):

@@ -1,6 +1,7 @@
 """Steps agree with the Trainer's own count, however it is heard."""
 
 import itertools
+import json
 import time
 
 import pytest
@@ -285,6 +286,17 @@ def test_each_step_has_one_marker_in_a_profile(record):
         trainer(texts(4), gradient_accumulation_steps=2).train()
     markers = [each.name for each in profile.events() if each.name.startswith("train ")]
     assert markers == ["train step 0", "train step 1"]
+
+
+@every_way
+def test_steps_are_profiled_on_request(record, settings, explicit):
+    with record(profile_steps="1-2", **settings) as recorded:
+        trainer(texts(4), explicit=explicit, gradient_accumulation_steps=2, num_train_epochs=2).train()
+    files = {span["ml.step"]: span["ml.profile.file"] for span in recorded.spans if "ml.profile.file" in span}
+    (path,) = recorded.folder.glob("profiles/*/*")
+    assert files == {1: str(path), 2: str(path)}
+    names = [each.get("name", "") for each in json.loads(path.read_text())["traceEvents"]]
+    assert [each for each in names if each.startswith("train ")] == ["train step 1", "train step 2"]
 
 
 def test_an_evaluation_that_a_callback_asks_for(record):
