@@ -19,7 +19,7 @@ from otel_ml.adapters.registry import ADAPTERS, is_disabled
 from otel_ml.settings import SettingError, Settings
 from otel_ml.telemetry import system
 from otel_ml.telemetry.sending import stock, variables
-from otel_ml.telemetry.sending.channels import packager
+from otel_ml.telemetry.sending.channels import ScrapeChannel, packager
 from otel_ml.telemetry.sending.variables import FOLDER, OTLP, SCRAPE, SIGNALS, Misconfigured, Signal
 
 _PATIENCE = 5.0
@@ -31,7 +31,7 @@ _KERNELS = {
 
 
 def examine() -> dict[str, Any]:
-    errors: list[str] = []
+    errors = list(variables.problems())
     resolved, enabled = Settings(), False
     try:
         resolved, enabled = settings.resolve({}), settings.enabled()
@@ -121,7 +121,7 @@ def _destinations(resolved: Settings, errors: list[str]) -> Iterator[dict[str, A
 def _ask(signal: Signal, name: str, errors: list[str]) -> dict[str, Any]:
     try:
         if (signal, name) == ("metrics", SCRAPE):
-            return _row(signal, "/metrics on {}:{}".format(*variables.scrape_address(0)))
+            return _try_serving()
         if name != OTLP:
             stock.exporter_class(signal, name)
             return _row(signal, f"the {name} exporter")
@@ -134,6 +134,15 @@ def _ask(signal: Signal, name: str, errors: list[str]) -> dict[str, Any]:
     link.close()
     note = answer.explain(signal) if answer.cause else ""
     return _row(signal, f"{endpoint.shown} by {endpoint.protocol}", answer.cause is None, note)
+
+
+def _try_serving() -> dict[str, Any]:
+    to = "/metrics on {}:{}".format(*variables.scrape_address(0))
+    try:
+        ScrapeChannel(0, Resource({}), lambda: None).close(0)
+    except Misconfigured as error:  # No bad setting, if a run that is under way has the port.
+        return _row("metrics", to, False, str(error))
+    return _row("metrics", to)
 
 
 def _unwritable(folder: str) -> str:

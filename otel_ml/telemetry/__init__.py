@@ -1,1 +1,5 @@
 """Batches of steps become OpenTelemetry spans and metric points."""
+
+from otel_ml.telemetry import limits
+
+limits.let_sdk_import()

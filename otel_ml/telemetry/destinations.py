@@ -15,7 +15,7 @@ from opentelemetry.trace import Span, SpanContext
 
 from otel_ml._faults import warn_once
 from otel_ml.store.launch import Identity
-from otel_ml.telemetry import application, names, private, resource
+from otel_ml.telemetry import application, limits, names, private, resource
 from otel_ml.telemetry.application import ApplicationMeter
 from otel_ml.telemetry.meters import Meter, PointMeter
 from otel_ml.telemetry.outbox import Charge, Outbox
@@ -68,7 +68,10 @@ class Destinations:
         self._channels: list[Channel] = []
         self._retired: list[Channel] = []
         self._collected = _Collect()
-        own_provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
+        for name, problem in limits.problems().items():
+            warn_once(name, f"{problem}; it is ignored")
+        with limits.only_good():
+            own_provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
         own_provider.add_span_processor(self._collected)
         self._replayer = Replayer(own_provider, identity, epoch)
         self._common = {names.RUN_ID: identity.run_id, names.RANK: identity.rank}

@@ -1,10 +1,12 @@
 import json
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from otel_ml import tensors
+from tests.recorded import python
 
 
 def accepted(cli):
@@ -46,13 +48,23 @@ def test_credentials_are_sent_and_never_shown(receiver, cli, monkeypatch, caplog
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-key=hunter2,Bearer hunter3,hunter4==")
     monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "team=vision,api_key=hunter5")
     monkeypatch.setenv("OTEL_VENDOR_TOKEN", "hunter6")
+    monkeypatch.setenv("OTEL_VENDOR_LICENSE_KEY", "hunter7")
+    monkeypatch.setenv("OTEL_VENDOR_PROXY", "http://me:hunter8@127.0.0.1")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADER", "x-team=hunter9")
     _, out, err = cli("doctor", *form)
     assert "hunter" not in out + err + caplog.text and "team=vision" in out and "x-key=***" in out
     assert [headers["x-key"] for headers in receiver.headers] == ["hunter2"] * 2
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("OTEL_ML_SAVE_INTERVAL", "often"), ("OTEL_METRICS_EXPORTER", "carrier-pigeon")]
+    ("name", "value"),
+    [
+        ("OTEL_ML_SAVE_INTERVAL", "often"),
+        ("OTEL_METRICS_EXPORTER", "carrier-pigeon"),
+        ("OTEL_BSP_SCHEDULE_DELAY", "5s"),
+        ("OTEL_TRACES_SAMPLER", "sometimes"),
+        ("OTEL_ATTRIBUTE_COUNT_LIMIT", "many"),
+    ],
 )
 def test_a_bad_setting_exits_2_and_the_rest_is_still_told(cli, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
@@ -63,3 +75,26 @@ def test_a_bad_setting_exits_2_and_the_rest_is_still_told(cli, monkeypatch, name
 def test_it_imports_no_framework():
     code = "import sys; from otel_ml.cli import main; main(['doctor']); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("key", ["-----BEGIN PRIVATE KEY-----\nhunter2", "LS0tLS1CRUdJTiBQhunter2"])
+def test_a_key_given_in_place_of_its_path_is_not_shown(receiver, cli, monkeypatch, key):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.endpoint.replace("http", "https"))
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_CLIENT_KEY", key)
+    status, out, err = cli("doctor")
+    assert status == 2 and "not its contents" in err and "hunter" not in out + err
+
+
+def test_a_limit_that_the_sdk_cannot_be_imported_with(tmp_path):
+    code = "from otel_ml.cli import main; raise SystemExit(main(['doctor']))"
+    result = python(code, tmp_path, check=False, OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT="many")
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1) and "kernel" in result.stdout
+
+
+def test_a_port_for_scrapes_that_is_taken(cli, monkeypatch):
+    monkeypatch.setenv("OTEL_METRICS_EXPORTER", "prometheus")
+    monkeypatch.setenv("OTEL_EXPORTER_PROMETHEUS_HOST", "127.0.0.1")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("OTEL_EXPORTER_PROMETHEUS_PORT", str(taken.getsockname()[1]))
+        assert accepted(cli) == {"metrics": False}
+    assert accepted(cli) == accepted(cli) == {"metrics": None}

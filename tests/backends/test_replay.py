@@ -116,3 +116,10 @@ def test_bad_input_exits_2(cli, stored, warnings_said):
     status, out, err = cli("replay", stored.folder, "--endpoint", f"http://127.0.0.1:{free_ports(1)[0]}")
     assert (status, out) == (2, "") and "nothing was delivered" in err
     assert ["Check the port" in each for each in warnings_said()] == [True]
+
+
+def test_a_limit_that_the_sdk_cannot_be_imported_with_is_no_obstacle(receiver, stored, tmp_path):
+    code = "from otel_ml.cli import main; raise SystemExit(main())"
+    arguments = "replay", str(stored.folder), "--endpoint", receiver.endpoint
+    python(code, tmp_path, *arguments, OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT="many")
+    assert receiver.spans

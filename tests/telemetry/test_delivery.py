@@ -167,3 +167,50 @@ def test_an_endpoint_is_read_as_the_specification_says(monkeypatch, given, url, 
         monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{suffix}", value)
     endpoint = variables.endpoint("traces")
     assert (endpoint.url, endpoint.timeout) == (url, timeout)
+
+
+@pytest.mark.parametrize(
+    ("user", "query", "headers", "echo"),
+    [
+        ("", "", "Authorization=Bearer%20hunter2", "hunter2"),
+        ("", "", "a=hunter,Authorization=Bearer hunter+2", "hunter+2"),
+        ("me:hunter%402@", "", "", "hunter@2"),
+        ("me:hunter2@", "", "", "bWU6aHVudGVyMg=="),
+        ("", "?a=1&key=hunter%2F2", "", "hunter/2"),
+        ("me:hunter1@", "?key=me@hunter2", "", "me@hunter2"),
+    ],
+)
+def test_a_token_that_the_server_quotes_is_hidden(run, receiver, warnings_said, user, query, headers, echo):
+    receiver.script = [(400, {}, f"no such key: {echo}.".encode())]
+    endpoint = receiver.endpoint.replace("//", f"//{user}") + query
+    summary = run(METRICS_EXPORTER="none", EXPORTER_OTLP_ENDPOINT=endpoint, EXPORTER_OTLP_HEADERS=headers)
+    (said,) = warnings_said()
+    assert "no such key: ***." in said and "hunter" not in said + summary
+
+
+@pytest.mark.parametrize(
+    ("given", "url", "shown"),
+    [
+        ("http://h:1?key=a@b", "http://h:1/v1/traces?key=a@b", "http://h:1/v1/traces?***"),
+        ("http://a:b?c=d@h", "http://a:b?c=d@h/v1/traces", "http://***@h/v1/traces"),
+        ("http://a:b@c@h/p?k=v", "http://a:b@c@h/p/v1/traces?k=v", "http://***@h/p/v1/traces?***"),
+        ("me:secret@h:4317", "h:4317", "h:4317"),
+    ],
+)
+def test_credentials_are_told_from_the_host(monkeypatch, given, url, shown):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", given)
+    endpoint = variables.endpoint("traces")
+    assert (endpoint.url, endpoint.shown) == (url, shown)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_the_stock_exporters_names_are_otlp_with_that_protocol(run, caplog, protocol):
+    other = Receiver().serve_grpc() if protocol == "grpc" else Receiver().serve_http()
+    names = dict.fromkeys(("TRACES_EXPORTER", "METRICS_EXPORTER"), f"otlp_proto_{protocol}")
+    try:
+        assert "OTLP at " in run(EXPORTER_OTLP_ENDPOINT=other.endpoint, **names)
+    finally:
+        other.stop()
+    assert len(other.spans) == 10 and other.points("ml.step.duration")[-1]["count"] == "5"
+    run(EXPORTER_OTLP_ENDPOINT=other.endpoint, **names)
+    assert ["Check the port" in each.getMessage() for each in caplog.records] == [True]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.recorded import Recorded, python
+from tests.recorded import Recorded, python, warnings_in
 
 SCRIPT = """
     import random, time
@@ -125,3 +125,10 @@ def test_a_fork_waits_for_an_exporters_first_request(tmp_path):
     python(
         script, tmp_path, OTEL_TRACES_EXPORTER="console", OTEL_BSP_SCHEDULE_DELAY=50, PYTHONWARNINGS="ignore"
     )
+
+
+@pytest.mark.parametrize("limit", ["SPAN_ATTRIBUTE_COUNT", "ATTRIBUTE_VALUE_LENGTH"])
+def test_a_limit_that_is_no_count_costs_one_warning(tmp_path, receiver, limit):
+    said, of_the_nan = warnings_in(send(tmp_path, receiver, **{f"OTEL_{limit}_LIMIT": "-1"}))
+    assert f"OTEL_{limit}_LIMIT must be a whole number" in said and "loss" in of_the_nan
+    assert [span["ml.step"] for span in receiver.spans if "ml.step" in span] == list(range(5))

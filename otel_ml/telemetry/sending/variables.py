@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 import math
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
-from urllib.parse import unquote
+from urllib.parse import unquote, unquote_plus
 
 from otel_ml._faults import warn_once
+from otel_ml.telemetry import limits
 
 Signal = Literal["traces", "metrics"]
 SIGNALS: tuple[Signal, Signal] = ("traces", "metrics")
@@ -19,12 +21,24 @@ FOLDER = "otel_ml"  # Our own exporters' name among the entry points.
 OTLP, SCRAPE = "otlp", "prometheus"
 GRPC, HTTP = "grpc", "http/protobuf"
 
+_ALIASES = {"otlp_proto_grpc": GRPC, "otlp_proto_http": HTTP}  # The stock exporters' entry points.
+_NUMBERS = re.compile(
+    r"OTEL_(BSP_(SCHEDULE_DELAY|EXPORT_TIMEOUT|MAX_(QUEUE|EXPORT_BATCH)_SIZE)|METRIC_EXPORT_(INTERVAL|TIMEOUT)"
+    r"|EXPORTER_OTLP_(TRACES_|METRICS_)?TIMEOUT|EXPORTER_PROMETHEUS_PORT)"
+)
+_SAMPLERS = ("always_on", "always_off", "traceidratio")
 _FILES = ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")
 _EXPORT_TIMEOUTS = {"traces": "OTEL_BSP_EXPORT_TIMEOUT", "metrics": "OTEL_METRIC_EXPORT_TIMEOUT"}
 _SECRET = re.compile(r"token(?![is])|secret|passw|credential|(api|access).?key|auth(?!or$)", re.I)
 # A password may hold any character, so all up to the last `@` counts as credentials.
 _ADDRESS = re.compile(
     r"(?P<scheme>\w+://)?(?P<user>.*@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<query>.*)", re.S
+)
+# Unless that `@` is plainly in the value of a query.
+_WITH_QUERY = re.compile(
+    r"(?P<scheme>\w+://)?(?P<user>.*?@)??(?P<host>([\w.-]+|\[[^]]*\])(:\d+)?)(?P<path>/[^?#@]*)?"
+    r"(?P<query>\?[^@=]*=.*)",
+    re.S,
 )
 
 
@@ -51,10 +65,16 @@ class Endpoint:
         return without_credentials(self.url)
 
     def hide_credentials(self, text: str) -> str:
-        """For what a library or a server says, which may quote the request."""
+        """For what a library or a server says, which may quote the request, or only its token."""
         parts = _parts(self.url)
-        headers = [pair.partition("=")[2].strip() for pair in otlp(self.signal, "HEADERS")[1].split(",")]
-        for secret in (parts["user"], parts["query"], *headers, *map(unquote, headers)):
+        user = parts["user"].removesuffix("@")
+        basic = unquote(user if ":" in user else f"{user}:").encode("latin-1", "replace")
+        pairs = (*otlp(self.signal, "HEADERS")[1].split(","), *parts["query"][1:].split("&"))
+        given = {*user.split(":", 1), *(pair.split("=", 1)[-1].strip() for pair in pairs)}
+        forms = {form for each in given for form in (each, unquote(each), unquote_plus(each))}
+        secrets = forms | {each.split()[-1] for each in forms if each.strip()}  # As in `Bearer token`.
+        secrets |= {base64.b64encode(basic).decode()} if user else set()
+        for secret in sorted(secrets, key=len, reverse=True):
             text = text.replace(secret, "***") if len(secret) > 3 else text
         return text
 
@@ -63,11 +83,12 @@ def endpoint(signal: Signal, given: str = "") -> Endpoint:
     """One that is `given` replaces the variables', and serves both signals as the general one does."""
     name, url = ("the endpoint", given) if given else otlp(signal, "ENDPOINT")
     guess = GRPC if _parts(url)["host"].endswith(":4317") else HTTP
-    protocol = _choice(signal, "PROTOCOL", (GRPC, HTTP), guess)
+    named = next(filter(None, map(_ALIASES.get, _listed(signal))), None)
+    protocol = named or _choice(signal, "PROTOCOL", (GRPC, HTTP), guess)
     parts = _parts(url or f"http://localhost:{4317 if protocol == GRPC else 4318}")
     scheme = parts["scheme"].lower()
     if protocol == GRPC:
-        url = scheme + parts["host"] if parts["host"] and scheme else url
+        url = scheme + parts["host"] if parts["host"] and (scheme or parts["user"] or parts["query"]) else url
     elif scheme not in ("http://", "https://") or not parts["host"]:
         raise Misconfigured(f"{name} must start with http:// or https://, not {without_credentials(url)!r}")
     else:
@@ -75,6 +96,8 @@ def endpoint(signal: Signal, given: str = "") -> Endpoint:
         url = scheme + parts["user"] + parts["host"] + path + parts["query"]
     if scheme != "http://":
         for name, path in filter(all, (otlp(signal, suffix) for suffix in _FILES)):
+            if _is_contents(path):
+                raise Misconfigured(f"{name} must be the path of a certificate or key, not its contents")
             if not os.access(path, os.R_OK):
                 raise Misconfigured(f"{name} names the certificate or key {path!r}, which cannot be read")
     name, headers = otlp(signal, "HEADERS")
@@ -86,10 +109,14 @@ def endpoint(signal: Signal, given: str = "") -> Endpoint:
 
 def exporter_names(signal: Signal, default: str = "") -> list[str]:
     """What OTEL_TRACES_EXPORTER or OTEL_METRICS_EXPORTER lists; unset, `otlp` if there is an endpoint."""
-    listed = text(f"OTEL_{signal.upper()}_EXPORTER").lower() or default
-    if not listed:
+    listed = [OTLP if name in _ALIASES else name for name in _listed(signal, default)]
+    if listed == [""]:
         return [OTLP] if otlp(signal, "ENDPOINT")[1] else []
-    return [name for name in dict.fromkeys(map(str.strip, listed.split(","))) if name not in ("", "none")]
+    return [name for name in dict.fromkeys(listed) if name not in ("", "none")]
+
+
+def _listed(signal: Signal, default: str = "") -> list[str]:
+    return [name.strip() for name in (text(f"OTEL_{signal.upper()}_EXPORTER").lower() or default).split(",")]
 
 
 def scrape_address(rank: int) -> tuple[str, int]:
@@ -105,10 +132,34 @@ def in_force() -> Iterator[tuple[str, str]]:
         if name.startswith("OTEL_") and not name.startswith("OTEL_ML_") and (value := text(name)):
             if name.endswith("ENDPOINT"):
                 yield name, without_credentials(value)
-            elif name.endswith("HEADERS"):
+            elif name.endswith(("HEADERS", "HEADER")):
                 yield name, ",".join(map(_header_name, value.split(",")))
+            elif name.endswith(_FILES):
+                yield name, "***" if _is_contents(value) else value
+            elif is_secret(name) or name.endswith("KEY"):
+                yield name, "***"
             else:
-                yield name, "***" if is_secret(name) else ",".join(map(_unless_secret, value.split(",")))
+                yield name, ",".join(map(_unless_secret, re.sub(r"://\S*@", "://***@", value).split(",")))
+
+
+def problems() -> Iterator[str]:
+    """Of the variables that a run would do without."""
+    yield from limits.problems().values()
+    for name in filter(_NUMBERS.fullmatch, sorted(os.environ)):
+        if text(name) and _positive(text(name)) is None:
+            yield _no_number(name)
+    sampler, share = text("OTEL_TRACES_SAMPLER"), text("OTEL_TRACES_SAMPLER_ARG")
+    kind = sampler.lower().removeprefix("parentbased_")
+    if sampler and kind not in _SAMPLERS:
+        allowed = f"{', '.join(_SAMPLERS)}, or one of them after parentbased_"
+        yield f"OTEL_TRACES_SAMPLER must be {allowed}, not {sampler!r}"
+    elif kind == "traceidratio" and share and not 0 <= _float(share) <= 1:
+        yield f"OTEL_TRACES_SAMPLER_ARG must be a number from 0 to 1, not {share!r}"
+
+
+def _is_contents(value: str) -> bool:
+    """Of a key's file, as it is or in base64, where its path belongs."""
+    return "-----BEGIN" in value or value.startswith("LS0tLS1CRUdJT") or "\n" in value
 
 
 def is_secret(key: str) -> bool:
@@ -137,13 +188,24 @@ def text(variable: str) -> str:
 
 
 def number(variable: str, default: float) -> float:
+    if (value := _positive(text(variable))) is None and text(variable):
+        warn_once(variable, f"{_no_number(variable)}; using {default:g}")
+    return value or default
+
+
+def _no_number(variable: str) -> str:
+    return f"{variable} must be a number above 0, not {text(variable)!r}"
+
+
+def _positive(given: str) -> float | None:
+    return value if 0 < (value := _float(given)) < math.inf else None
+
+
+def _float(given: str) -> float:
     try:
-        if 0 < (value := float(text(variable) or default)) < math.inf:
-            return value
+        return float(given)
     except ValueError:
-        pass
-    warn_once(variable, f"{variable} must be a number above 0, not {text(variable)!r}; using {default:g}")
-    return default
+        return math.nan
 
 
 def otlp(signal: Signal, suffix: str) -> tuple[str, str]:
@@ -167,6 +229,6 @@ def _timeout(signal: Signal) -> float:
 
 
 def _parts(url: str) -> dict[str, str]:
-    match = _ADDRESS.fullmatch(url)
+    match = _WITH_QUERY.fullmatch(url) or _ADDRESS.fullmatch(url)
     assert match is not None  # Every part may be empty.
     return match.groupdict("")
