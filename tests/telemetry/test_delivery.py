@@ -2,15 +2,20 @@
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 
+import grpc
 import numpy as np
 import pytest
+from google.rpc.error_details_pb2 import RetryInfo
+from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk import metrics
 
 import otel_ml
 from otel_ml.recording import active
-from otel_ml.telemetry.sending import variables
+from otel_ml.telemetry.sending import stock, variables
 from tests.otlp_server import Receiver
 from tests.tools import free_ports
 
@@ -214,3 +219,39 @@ def test_the_stock_exporters_names_are_otlp_with_that_protocol(run, caplog, prot
     assert len(other.spans) == 10 and other.points("ml.step.duration")[-1]["count"] == "5"
     run(EXPORTER_OTLP_ENDPOINT=other.endpoint, **names)
     assert ["Check the port" in each.getMessage() for each in caplog.records] == [True]
+
+
+def wait_asked_by(endpoint):
+    link = stock.link("traces", "otlp", endpoint)
+    try:
+        return link.send(()).wait
+    finally:
+        link.close()
+
+
+def test_the_time_to_try_again_may_be_a_date(receiver):
+    dates = formatdate(time.time() + 100, usegmt=True), formatdate(0, usegmt=True), "soon"
+    receiver.script = [(503, {"Retry-After": each}, b"") for each in dates]
+    assert [wait_asked_by(receiver.endpoint) for _ in dates] == [pytest.approx(90, abs=10), 0, 0]
+
+
+def test_over_grpc_it_is_among_the_details_of_the_status(monkeypatch):
+    status = Status(code=14, message="busy")
+    status.details.add().Pack(RetryInfo(retry_delay={"seconds": 7}))
+
+    def refuse(request, context):
+        context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+        context.abort(grpc.StatusCode.UNAVAILABLE, "busy")
+
+    methods = {"Export": grpc.unary_unary_rpc_method_handler(refuse)}
+    service = grpc.method_handlers_generic_handler(
+        "opentelemetry.proto.collector.trace.v1.TraceService", methods
+    )
+    server = grpc.server(ThreadPoolExecutor(1), [service])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
+    try:
+        assert wait_asked_by(f"http://127.0.0.1:{port}") == 7
+    finally:
+        server.stop(0).wait()

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -146,9 +149,8 @@ def of_http(response: Any, reply_class: Any) -> Answer:
             re.findall(r"[ -~]+", response.content[:4096].decode(errors="replace")), key=len, default=""
         )
         cause = _STATUSES.get(status) or _first(_REFUSALS, text) or Cause.REFUSED
-        wait = response.headers.get("Retry-After", "").strip()
         detail = f"HTTP {status}: {text}" if cause.about_data and text else f"HTTP {status}"
-        return Answer(cause, detail, float(wait) if wait.isdecimal() else 0)
+        return Answer(cause, detail, _retry_after(response.headers.get("Retry-After", "").strip()))
     if "html" in kind:
         return Answer(Cause.WEB_PAGE)
     try:
@@ -167,8 +169,24 @@ def _first(table: list[tuple[re.Pattern[str], Cause]], text: str) -> Cause | Non
     return next((cause for pattern, cause in table if pattern.search(text)), None)
 
 
-def _retry_delay(call: Any) -> float:
-    from google.rpc.error_details_pb2 import RetryInfo
+def _retry_after(header: str) -> float:
+    """Seconds, or a date."""
+    with suppress(ValueError, TypeError, OverflowError):
+        if header.isdecimal():
+            return float(header)
+        return max(parsedate_to_datetime(header).timestamp() - time.time(), 0)
+    return 0
 
-    encoded = dict(call.trailing_metadata() or ()).get("google.rpc.retryinfo-bin")
-    return RetryInfo.FromString(encoded).retry_delay.ToNanoseconds() / 1e9 if encoded else 0.0
+
+def _retry_delay(call: Any) -> float:
+    """OTLP puts it among the details of the status. Python's exporters look in a field of its own."""
+    from google.rpc.error_details_pb2 import RetryInfo
+    from google.rpc.status_pb2 import Status
+
+    trailers = dict(call.trailing_metadata() or ())
+    with suppress(Exception):  # What cannot be decoded asks for nothing.
+        asked = RetryInfo.FromString(trailers.get("google.rpc.retryinfo-bin", b""))
+        for detail in Status.FromString(trailers.get("grpc-status-details-bin", b"")).details:
+            detail.Unpack(asked)  # It leaves out a detail of another kind.
+        return float(asked.retry_delay.ToNanoseconds() / 1e9)
+    return 0
