@@ -16,6 +16,7 @@ from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.notes import Board, Kind, Listener, Note, Rows, argument, safely
 from otel_ml.adapters.keras.private import whole
 from otel_ml.adapters.tensorflow import graphs, private
+from otel_ml.adapters.tensorflow.nesting import Nesting
 from otel_ml.adapters.tensorflow.replicas import Replicas
 from otel_ml.adapters.tensorflow.tape_loop import TapeLoop
 from otel_ml.recording.run import Run
@@ -27,6 +28,9 @@ Original = Callable[..., Any]
 class _Thread(threading.local):
     loop: TapeLoop | None = None
     forward_began = 0
+
+    def __init__(self) -> None:
+        self.nesting = Nesting()
 
 
 class TensorFlowAdapter(Adapter):
@@ -82,10 +86,12 @@ class TensorFlowAdapter(Adapter):
             if isinstance(loop := notes.listener(), TapeLoop):
                 safely(loop.tape_opens)
             self._thread.forward_began = self._thread.forward_began or now()
+        self._thread.nesting.opens(tape)
         return original(tape)
 
     def _tape_left(self, original: Original, tape: Any, kind: Any, error: Any, traceback: Any) -> Any:
         result = original(tape, kind, error, traceback)
+        self._thread.nesting.closes(tape)
         if tf.executing_eagerly():
             safely(self._forward_ends, error)
         return result
@@ -107,10 +113,10 @@ class TensorFlowAdapter(Adapter):
         # With `output_gradients`, it is a piece of another backward pass or of a Jacobian.
         if argument(args, kwargs, 2, "output_gradients") is None and not graphs.is_left_alone():
             target, sources = argument(args, kwargs, 0, "target"), argument(args, kwargs, 1, "sources")
-            safely(self._backward, start, target, sources, gradients)
+            safely(self._backward, tape, start, target, sources, gradients)
         return gradients
 
-    def _backward(self, start: int, target: Any, sources: Any, gradients: Any) -> None:
+    def _backward(self, tape: Any, start: int, target: Any, sources: Any, gradients: Any) -> None:
         eager, end = tf.executing_eagerly(), now()
         pairs = [
             (whole(source), gradient)
@@ -128,10 +134,13 @@ class TensorFlowAdapter(Adapter):
             listener.stamp(BACKWARD, start, end)
         about = tuple(weakref.ref(variable) for variable, _ in pairs)
         tensors = [Rows(g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g for _, g in pairs]
-        notes.offer(
-            notes.tensorflow_tracer,
-            lambda wanted: [Note(Kind.BACKWARD, about, [_total(tf.nest.flatten(target))], tensors)],
-        )
+
+        def make(wanted: bool) -> list[Note]:
+            note = Note(Kind.BACKWARD, about, [_total(tf.nest.flatten(target))], tensors)
+            self._thread.nesting.differentiated(tape, note)
+            return [note]
+
+        notes.offer(notes.tensorflow_tracer, make)
 
     def _strategy_run(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         listener = notes.listener() if tf.executing_eagerly() and self._replicas is None else None
@@ -160,7 +169,8 @@ def _summary(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     written = original(*args, **kwargs)
     name, value = argument(args, kwargs, 0, "name"), argument(args, kwargs, 1, "data")
     if isinstance(name, str) and not callable(value) and not graphs.is_left_alone():
-        safely(_offer_summary, name, value, written if private.has_summary_writer() else 1.0)
+        tag = f"{scope}/{name}" if (scope := tf.get_current_name_scope()) else name
+        safely(_offer_summary, tag, value, written if private.has_summary_writer() else 1.0)
     return written
 
 

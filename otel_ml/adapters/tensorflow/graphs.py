@@ -38,6 +38,7 @@ class _Trace:
     packing: Packing | None = None
     further: list[Any] = field(default_factory=list)  # Outputs, until the graph becomes a function.
     first_output = 0
+    sealed: bool = False  # It trains, but its outputs had to stay as they were.
 
 
 class _Here(threading.local):
@@ -68,6 +69,8 @@ def install(patches: Patches) -> bool:
     patches.replace(private.ConcreteFunction, "from_func_graph", classmethod(_concrete(make)))
     notes.wrap(patches, private.ConcreteFunction, "_call_flat", _run)
     notes.wrap(patches, private.FunctionType, "pack_output", _pack_output)
+    if hasattr(private.vectorizing, "_pfor_impl"):
+        notes.wrap(patches, private.vectorizing, "_pfor_impl", _vectorize)
     return True
 
 
@@ -75,6 +78,13 @@ def say_unreadable() -> None:
     effect = "gradients and custom loops inside `tf.function` are not recorded"
     warn_once(
         ("tensorflow", "traces"), f"tensorflow {tf.__version__} has no traces that we can read, so {effect}"
+    )
+
+
+def _say_sealed() -> None:
+    warn_once(
+        ("tensorflow", "sealed"),
+        "a training function that was first traced by `get_concrete_function` gives no loss or gradients",
     )
 
 
@@ -123,11 +133,22 @@ def _trace(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     return graph
 
 
+def _vectorize(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """`tf.vectorized_map` traces one example as a pattern. Its tensors would be computed only for us."""
+    traced = _tracer() or []
+    before = len(traced)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        del (_tracer() or [])[before:]
+
+
 def _finish(graph: Any, trace: _Trace, called: bool) -> None:
     taken, trace.notes = trace.notes, []
     trace.expected += [Note(note.kind, note.about) for note in taken]
     # Whoever asks for a concrete function may look at its outputs, and a model's may be exported.
     serves = all(note.kind in _ONLY_INFERENCE for note in taken) and notes.here.listener is None
+    trace.sealed = not (called or trace.relays) and any(note.kind is Kind.BACKWARD for note in taken)
     if called and not serves:
         trace.packing, trace.first_output = Packing(taken, tf.is_symbolic_tensor), len(graph.outputs)
         with graph.as_default():
@@ -199,6 +220,8 @@ def _run(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any
     listener = notes.listener() if eager else None
     if listener is not None:
         safely(listener.expect, trace.expected, trace.loops)
+        if trace.sealed:
+            _say_sealed()
     before = _here.outputs, Relay.listener
     _here.outputs = ()
     if trace.relays and eager:

@@ -14,6 +14,7 @@ def _find(module: str, path: str = "") -> Any:
 
 
 func_graph = _find("framework.func_graph")
+vectorizing = _find("ops.parallel_for.control_flow_ops")
 Function = _find("eager.polymorphic_function.polymorphic_function", "Function")
 ConcreteFunction = _find("eager.polymorphic_function.concrete_function", "ConcreteFunction")
 FunctionType = _find("eager.polymorphic_function.concrete_function", "function_type_lib FunctionType")

@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from otel_ml.adapters.driving import Driver
 from otel_ml.adapters.keras import arrays
 from otel_ml.adapters.keras.capture import Capture
@@ -146,6 +148,9 @@ class TapeLoop:
             self._looped = True
 
     def fail(self, error: BaseException) -> None:
+        if isinstance(error, tf.errors.OutOfRangeError | StopIteration):  # The step found no batch.
+            self.close()
+            return
         self._pending.clear()
         self._probe = None
         self._end(error)

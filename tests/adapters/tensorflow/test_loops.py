@@ -204,6 +204,87 @@ def test_summaries(record, model, compiled, tmp_path):
     assert recorded.run.tensor("summaries/loss").value(2, "train") == -losses[2]
 
 
+@both_ways
+def test_summaries_are_named_with_their_scopes(record, model, compiled):
+    train = stepper(model)
+
+    @compiled
+    def step(x, y):
+        train(x, y)
+        for value, scope in enumerate(("generator", "critic")):
+            with tf.name_scope(scope):
+                tf.summary.scalar("loss", value, step=0)
+
+    with record() as recorded:
+        step(*data(4))
+    assert (recorded.values("generator/loss"), recorded.values("critic/loss")) == ([0], [1])
+
+
+@both_ways
+def test_a_gradient_inside_the_loss_is_no_second_loss(record, model, compiled):
+    optimizer, variables = keras.optimizers.SGD(0.001), model.trainable_variables
+
+    @compiled
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss, inner = backward(model, x, y)
+            loss += tf.linalg.global_norm(inner)
+        optimizer.apply(gradients := tape.gradient(loss, variables), variables)
+        return loss, gradients[0]
+
+    with record(**RAW) as recorded:
+        results = [step(x, y) for x, y in batches()]
+    assert recorded.values("loss") == [float(loss) for loss, _ in results]
+    np.testing.assert_array_equal(recorded.run.tensor(GRADIENT).value(2, "train"), results[2][1])
+
+
+def test_a_loss_of_other_variables_counts_though_a_tape_recorded_it(record):
+    first, second, optimizer = tf.Variable(1.0), tf.Variable(2.0), keras.optimizers.SGD()
+    with record() as recorded:
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                one, other = first**2, second**2
+            gradients = [inner.gradient(one, first)]
+        optimizer.apply([*gradients, outer.gradient(other, second)], [first, second])
+    assert recorded.values("loss") == [5]
+
+
+def test_one_example_of_a_vectorized_map_is_not_taken_for_the_batch(record, model):
+    optimizer = keras.optimizers.SGD(0.125)
+
+    @tf.function
+    def step(x, y):
+        each = tf.vectorized_map(lambda pair: backward(model, *pair)[1], (x[:, None], y[:, None]))
+        optimizer.apply([tf.reduce_mean(gradient, 0) for gradient in each], model.trainable_variables)
+
+    ((_, _, gradient),) = descend(model.get_weights(), 4)
+    with record(**RAW) as recorded:
+        step(*data(4))
+    assert (recorded.counts, recorded.values("loss")) == ({"train": 1}, [])
+    np.testing.assert_allclose(recorded.run.tensor(GRADIENT).value(0, "train"), gradient, atol=1e-5)
+
+
+def test_the_call_that_finds_the_data_at_its_end_is_no_step(record, model, company):
+    train, iterator = stepper(model), iter(batches())
+    step = tf.function(lambda: train(*next(iterator)))
+    with record() as recorded:
+        losses = [float(step()) for _ in range(3)]
+        with pytest.raises(tf.errors.OutOfRangeError):
+            step()
+    assert (recorded.counts, recorded.values("loss")) == ({"train": 3}, losses)
+
+
+def test_a_bare_concrete_function_says_why_it_has_no_loss(record, model, warnings_said):
+    with record() as recorded:
+        step = tf.function(stepper(model)).get_concrete_function(*batches().element_spec)
+        assert not warnings_said()
+        for x, y in batches():
+            step(x, y)
+    (warning,) = warnings_said()
+    assert "get_concrete_function" in warning
+    assert (recorded.counts, len(step.outputs)) == ({"train": 3}, 1)
+
+
 def test_a_function_that_trained_can_be_saved(record, tmp_path):
     module = tf.Module()
     module.weight = tf.Variable(3.0)
