@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from otel_ml._faults import warn_once
-from otel_ml.telemetry.stamps import PHASE_NAMES
+from otel_ml.telemetry.stamps import PAUSE, PHASE_NAMES, now
 from otel_ml.telemetry.step import PREDICT, TRAIN
 
 if TYPE_CHECKING:
@@ -35,6 +35,10 @@ class Profiler(ABC):
 
     @abstractmethod
     def stop(self, folder: Path) -> Path: ...
+
+    def has_computed(self) -> bool:
+        """Whether its framework is known to be at work, and not just imported."""
+        return False
 
 
 class Profiled(NamedTuple):
@@ -87,6 +91,7 @@ class Profiling:
         self.profilers: dict[str, Profiler] = {}
         self.asked_for = recorder.options.settings.profile_steps  # None once they are past.
         self._own: tuple[Profiler, tempfile.TemporaryDirectory[str], str] | None = None
+        self._pauses: list[tuple[int, int]] = []  # Starting and stopping take long, and are no step's doing.
         self._watch()
 
     def add(self, framework: str, profiler: Profiler) -> None:
@@ -96,6 +101,11 @@ class Profiling:
     def step_begins(self, step: MarkedStep, framework: str | None = None, *, marks: bool = True) -> None:
         if self.asked_for:
             self.follow(step.mode, step.number, framework)
+        if self._pauses:
+            pauses, self._pauses = self._pauses, []
+            for start, end in pauses:
+                step.stamp(PAUSE, start, end)
+            self._watch()
         if profilers := [each for each in self.profilers.values() if each.running()]:
             step.stamps = stamps = _MarkingStamps(step.stamps)
             step.marker = stamps.marker = Marker(profilers, step.mode, step.number, shown=marks)
@@ -110,10 +120,15 @@ class Profiling:
         steps, profiled = self.asked_for, self._recorder.profiled
         if not steps or mode != (profiled.mode if profiled else self._main_mode(mode)):
             return
+        start = now()
         if number >= steps.stop:
             self.close()
         elif number in steps and may_start and self._own is None:
             self._start(mode, range(number, steps.stop), framework)
+        else:
+            return
+        self._pauses.append((start, now()))
+        self._watch()
 
     def close(self) -> None:
         own, self._own, self.asked_for = self._own, None, None
@@ -133,15 +148,14 @@ class Profiling:
     def _watch(self) -> None:
         """`alert` says whether `step_begins` has anything to do. For one framework, no Python code runs."""
         checks = [each.running for each in self.profilers.values()]
-        self.alert: Check = object if self.asked_for else _any_of(*checks)
+        self.alert: Check = object if self.asked_for or self._pauses else _any_of(*checks)
 
     def _main_mode(self, mode: str) -> str:
         return PREDICT if mode == PREDICT and not self._recorder.lane(TRAIN).upcoming else TRAIN
 
     def _start(self, mode: str, steps: range, framework: str | None) -> None:
-        profiler = next(
-            filter(None, map(self.profilers.get, [framework] if framework else self._guess())), None
-        )
+        likely = filter(None, map(self.profilers.get, [framework] if framework else self._guess()))
+        profiler = max(likely, key=lambda each: each.has_computed(), default=None)
         folder, scratch = self._recorder.pipeline.folder, tempfile.TemporaryDirectory(prefix="otel-ml-")
         try:
             if profiler is None or folder is None:

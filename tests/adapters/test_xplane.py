@@ -38,3 +38,17 @@ def test_each_has_one_marker_in_the_programs_profile_and_in_the_one_asked_for(tm
     assert list(files) == [2, 3] and files[2] == files[3]
     assert files[2] == str(tmp_path / "run/profiles/plugins/profile/steps-2-3/worker_0.xplane.pb")
     assert step_markers(files[2]) == [("train", 2), ("train", 3)]
+
+
+def test_jax_is_profiled_where_tensorflow_only_loads_the_data(tmp_path):
+    script = """
+        import jax, otel_ml, tensorflow as tf
+        started, start = [], jax.profiler.start_trace
+        jax.profiler.start_trace = lambda folder: started.append(start(folder))
+        otel_ml.init("run", profile_steps="1-2")
+        for batch in otel_ml.steps(tf.data.Dataset.range(4).as_numpy_iterator()):
+            jax.numpy.sin(batch)
+        assert started
+    """
+    python(script, tmp_path)
+    assert step_markers(*tmp_path.glob("run/**/*.xplane.pb")) == [("train", 1), ("train", 2)]

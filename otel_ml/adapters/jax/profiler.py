@@ -21,6 +21,10 @@ class Profiler(XPlaneProfiler):
             adapter.missing("_profile_state", "its profiles get no step markers")
         self.running = partial(getattr, private, "profile_session", None)
 
+    def has_computed(self) -> bool:
+        """Many JAX programs import TensorFlow too, for their data."""
+        return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+
     def trace(self, name: str, **metadata: int) -> Any:
         return jax.profiler.TraceAnnotation(name, **metadata)
 
