@@ -79,11 +79,18 @@ class Adapters:
             adapter = base.at_work[module] = kind(self._run, module)
             self._adapters.append(adapter)
             if entry.has_profiler:
-                profiler = import_module(f"otel_ml.adapters.{entry.package}.profiler").Profiler(adapter)
-                self._run.profiling.add(module, profiler)
+                self._add_profiler(entry, adapter)
             if instrument:
                 adapter.instrument()
         except Exception as error:
             if adapter is not None:
                 adapter.uninstrument()
             contain(error, f"instrumenting {module}")
+
+    def _add_profiler(self, entry: Entry, adapter: base.Adapter) -> None:
+        profiler = import_module(f"otel_ml.adapters.{entry.package}.profiler").Profiler(adapter)
+        profiling = self._run.profiling
+        profiling.add(adapter.module, profiler)
+        for owner, name in profiler.starters() if profiling.asked_for else ():
+            if (starter := getattr(owner, name, None)) is not None:
+                adapter.patches.replace(owner, name, profiling.giving_way(profiler, starter))

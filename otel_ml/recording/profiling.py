@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from otel_ml._faults import warn_once
+from otel_ml._faults import contain, warn_once
 from otel_ml.telemetry.stamps import PAUSE, PHASE_NAMES, now
 from otel_ml.telemetry.step import PREDICT, TRAIN
 
@@ -35,6 +36,14 @@ class Profiler(ABC):
 
     @abstractmethod
     def stop(self, folder: Path) -> Path: ...
+
+    @abstractmethod
+    def starters(self) -> Iterable[tuple[object, str]]:
+        """Where the functions are by which a program starts it, each as an owner and a name."""
+
+    def is_taken(self) -> bool:
+        """Whether the program is using it."""
+        return bool(self.running())
 
     def has_computed(self) -> bool:
         """Whether its framework is known to be at work, and not just imported."""
@@ -91,12 +100,27 @@ class Profiling:
         self.profilers: dict[str, Profiler] = {}
         self.asked_for = recorder.options.settings.profile_steps  # None once they are past.
         self._own: tuple[Profiler, tempfile.TemporaryDirectory[str], str] | None = None
+        self._reached = 0  # The last step that began under it.
         self._pauses: list[tuple[int, int]] = []  # Starting and stopping take long, and are no step's doing.
         self._watch()
 
     def add(self, framework: str, profiler: Profiler) -> None:
         self.profilers[framework] = profiler
         self._watch()
+
+    def giving_way(self, profiler: Profiler, starter: Callable[..., Any]) -> Callable[..., Any]:
+        """Ours ends when the program's starts. Two at once raise in TensorFlow and JAX, and crash torch."""
+
+        @functools.wraps(starter)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self._own is not None and self._own[0] is profiler:
+                try:
+                    self._end_early()
+                except Exception as error:
+                    contain(error, "ending a profile")
+            return starter(*args, **kwargs)
+
+        return wrapper
 
     def step_begins(self, step: MarkedStep, framework: str | None = None, *, marks: bool = True) -> None:
         if self.asked_for:
@@ -121,6 +145,8 @@ class Profiling:
         if not steps or mode != (profiled.mode if profiled else self._main_mode(mode)):
             return
         start = now()
+        if may_start:
+            self._reached = number
         if number >= steps.stop:
             self.close()
         elif number in steps and may_start and self._own is None:
@@ -145,6 +171,12 @@ class Profiling:
             assert self._recorder.pipeline.folder is not None
             self._recorder.pipeline.folder.write_file(name, data)
 
+    def _end_early(self) -> None:
+        if (profiled := self._recorder.profiled) is not None:
+            self._recorder.profiled = profiled._replace(steps=range(profiled.steps.start, self._reached + 1))
+        warn_once("profile", "OTEL_ML_PROFILE_STEPS ends early: the program is starting its own profiler")
+        self.close()
+
     def _watch(self) -> None:
         """`alert` says whether `step_begins` has anything to do. For one framework, no Python code runs."""
         checks = [each.running for each in self.profilers.values()]
@@ -160,7 +192,7 @@ class Profiling:
         try:
             if profiler is None or folder is None:
                 raise LookupError("it needs PyTorch, TensorFlow or JAX")
-            if profiler.running():
+            if profiler.is_taken():
                 raise LookupError("the program's own profiler is running")
             name = profiler.file.format(steps=f"steps-{steps[0]}-{steps[-1]}", worker=folder.worker)
             profiled = Profiled(mode, steps, folder.place_of(name))

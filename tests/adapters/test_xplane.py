@@ -40,6 +40,17 @@ def test_each_has_one_marker_in_the_programs_profile_and_in_the_one_asked_for(tm
     assert step_markers(files[2]) == [("train", 2), ("train", 3)]
 
 
+@pytest.mark.parametrize("framework", SCRIPTS)
+def test_the_one_asked_for_ends_when_the_program_starts_its_own(tmp_path, framework):
+    python(SCRIPTS[framework] + LOOPS.replace("2-3", "4-9"), tmp_path)
+    assert step_markers(*tmp_path.glob("own/**/*.xplane.pb")) == [("train", 6), ("train", 7), ("eval", 0)]
+    assert step_markers(*tmp_path.glob("run/**/*.xplane.pb")) == [("train", 4), ("train", 5)]
+    assert [span["ml.step"] for span in Recorded(tmp_path / "run").spans if "ml.profile.file" in span] == [
+        4,
+        5,
+    ]
+
+
 def test_jax_is_profiled_where_tensorflow_only_loads_the_data(tmp_path):
     script = """
         import jax, otel_ml, tensorflow as tf

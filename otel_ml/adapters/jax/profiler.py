@@ -28,6 +28,9 @@ class Profiler(XPlaneProfiler):
     def trace(self, name: str, **metadata: int) -> Any:
         return jax.profiler.TraceAnnotation(name, **metadata)
 
+    def starters(self) -> list[tuple[object, str]]:
+        return [(jax.profiler, "start_trace"), (sys.modules.get("jax._src.profiler"), "start_trace")]
+
     def start(self, folder: Path) -> None:
         jax.profiler.start_trace(str(folder))
 

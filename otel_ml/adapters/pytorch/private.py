@@ -174,6 +174,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def profiler_start() -> tuple[object, str]:
+    """What every kind of profile begins with, ahead of its warm-up."""
+    return profiler_state, "_prepare_profiler"
+
+
 def profiler_stop() -> tuple[object, str] | None:
     """What every kind of profile ends with."""
     if hasattr(profiler_state, "_disable_profiler"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,10 @@ class Profiler(profiling.Profiler):
         self._open: list[Any] = []
         self._guarded = False
         self._own: Any = None
+        self._started: weakref.WeakSet[Any] = weakref.WeakSet()
+        if adapter.run.profiling.asked_for:
+            self._tell("start", self._started.add)
+            self._tell("stop", self._started.discard)
 
     def mark_step(self, mode: str, number: int) -> Close:
         return self.mark_phase(f"{names.step_span(mode)} {number}")  # A trace shows no arguments.
@@ -37,6 +42,13 @@ class Profiler(profiling.Profiler):
         self._open.append(marker)
         return lambda counts: self._close(marker)
 
+    def starters(self) -> list[tuple[object, str]]:
+        return [(torch.profiler.profile, "start"), private.profiler_start()]
+
+    def is_taken(self) -> bool:
+        """One with a schedule does not count as running while it waits or warms up."""
+        return bool(self._started or self.running())
+
     def start(self, folder: Path) -> None:
         self._own = torch.profiler.profile()
         self._own.start()
@@ -46,6 +58,16 @@ class Profiler(profiling.Profiler):
         own.stop()
         own.export_chrome_trace(str(folder / "trace.json"))
         return folder / "trace.json"
+
+    def _tell(self, name: str, listener: Callable[[Any], None]) -> None:
+        original = getattr(torch.profiler.profile, name)
+
+        @functools.wraps(original)
+        def wrapper(profile: Any, /, *args: Any, **kwargs: Any) -> Any:
+            listener(profile)
+            return original(profile, *args, **kwargs)
+
+        self._patches.replace(torch.profiler.profile, name, wrapper)
 
     def _close(self, marker: Any) -> None:
         if marker in self._open:

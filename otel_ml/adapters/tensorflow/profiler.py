@@ -26,6 +26,10 @@ class Profiler(XPlaneProfiler):
     def trace(self, name: str, **metadata: int) -> Any:
         return tf.profiler.experimental.Trace(name, **metadata)
 
+    def starters(self) -> list[tuple[object, str]]:
+        inner = sys.modules.get("tensorflow.python.profiler.profiler_v2")
+        return [(tf.profiler.experimental, "start"), (inner, "start")]
+
     def start(self, folder: Path) -> None:
         tf.profiler.experimental.start(str(folder))
 

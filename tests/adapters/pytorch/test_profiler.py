@@ -118,6 +118,40 @@ def test_the_programs_own_profiler_is_left_alone(record, tmp_path, warnings_said
     assert not (recorded.folder / "profiles").exists()
 
 
+@pytest.mark.parametrize("asked", ["0-6", "1-6", "2-3"])
+def test_the_programs_own_schedule_is_left_alone_while_it_waits_and_warms_up(
+    record, tmp_path, warnings_said, asked
+):
+    with record(profile_steps=asked) as recorded:
+        model, optimizer, criterion = setup()
+        with profile(schedule=schedule(wait=2, warmup=1, active=2, repeat=1)) as profiler:
+            for x, y in loader(8):
+                criterion(model(x), y).backward()
+                optimizer.step()
+                profiler.step()
+        profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert [name for name, _ in markers(tmp_path / "trace.json")] == ["train step 3", "train step 4"]
+    assert ["own profiler" in each for each in warnings_said()] == [True]
+    assert not (recorded.folder / "profiles").exists()
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("own", [profile, torch.autograd.profiler.profile])
+def test_ours_ends_when_the_program_starts_its_own(record, tmp_path, warnings_said, own, by_hand):
+    with record(profile_steps="1-6") as recorded:
+        parts, marked = setup(), otel_ml.steps if by_hand else iter
+        train(*parts, marked(loader(3)))
+        with own() as profiler:
+            train(*parts, marked(loader(2)))
+        profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+        train(*parts, marked(loader(3)))
+    assert [name for name, _ in markers(tmp_path / "trace.json")] == ["train step 3", "train step 4"]
+    (path,) = recorded.folder.glob("profiles/*/*")
+    assert [name for name, _ in markers(path)] == ["train step 1", "train step 2"]
+    assert [span["ml.step"] for span in recorded.spans if "ml.profile.file" in span] == [1, 2]
+    assert ["ends early" in each for each in warnings_said()] == [True]
+
+
 @pytest.mark.parametrize("value", ["5-3", "soon", "-1", "1-2-3", 1.5])
 def test_a_bad_range_is_refused(value):
     with pytest.raises(otel_ml.SettingError, match=r"profile_steps.*100-105"):
