@@ -35,6 +35,9 @@ def _move_to_device_time(step: Step, reached: dict[int, int]) -> None:
 
 def settle(step: Step, catalog: Catalog) -> None:
     """Work out the scalars that derive from others. One that the user saved under the same name stands."""
+    if (postponed := step.postponed) is not None:
+        step.postponed = None
+        postponed()
     if not step.counts or not (step.sums or step.observed or step.criteria or step.norms or step.readings):
         step.scalars = step.saved
         return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -66,7 +66,7 @@ class Step:
     number = 0
     global_number = 0
     end = 0
-    has_values = False  # Any of the next eight is in use.
+    has_values = False  # Any of the next nine is in use.
     saved: Mapping[str, float] = _NOTHING  # The user's scalars. The last value stands.
     observed: Mapping[str, float] = _NOTHING  # An adapter's scalars. The first value stands.
     sums: Mapping[str, float] = _NOTHING  # Scalars that add up over micro-batches.
@@ -74,6 +74,7 @@ class Step:
     criteria: Sequence[tuple[str, float]] = ()  # What each loss module returned, under its tensor name.
     readings: Mapping[str, Reading] = _NOTHING
     late: Sequence[Late] = ()
+    postponed: Callable[[], object] | None = None  # Adds scalars when the step is settled, on any thread.
     live: Sequence[Span] = ()  # Begun while it ran, for the application's spans to nest under.
     scalars: Mapping[str, float] = _NOTHING  # All the scalars, once the step is settled.
     due: frozenset[str] = frozenset()  # The schedules that pick this step for its tensors.

@@ -12,7 +12,7 @@ from otel_ml.adapters.driving import Driver
 from otel_ml.adapters.keras import arrays, private
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.contexts import Runner, SharedContext, in_own_context
-from otel_ml.adapters.keras.notes import Board, Kind, Note, here
+from otel_ml.adapters.keras.notes import Board, Kind, Note, Packing, here, safely
 from otel_ml.adapters.keras.sheet import Sheet
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.run import MarkedStep
@@ -40,6 +40,10 @@ class Fitting:
         looped = self._at_once > 1 and backend != "torch"
         self._in_context: Runner = SharedContext() if looped else in_own_context
         self._sheet: Sheet | None = None
+        self._may_postpone = self._at_once == 1 and not single and mode != PREDICT
+        self._offered: Packing | None = None  # The last that was taken at once.
+        self._steady: Packing | None = None  # That, once it has made an ordinary step.
+        self._postponed: tuple[Packing, Sequence[Any]] | None = None
         self._stamps: list[tuple[int, int, int]] = []
         self._epoch_ended = 0
         self._mean = 0.0, 0.0  # The total and count of Keras's running loss, where no notes come.
@@ -63,7 +67,13 @@ class Fitting:
 
     def batch_ran(self, logs: Any) -> None:
         self._running, here.deaf = False, True
-        self._in_context(self._file, logs)
+        if self._postponed is not None and self._sheet is not None and logs.__class__ is dict:
+            step = self._sheet.step
+            step.postponed = partial(safely, _file_later, self._sheet, *self._postponed, logs.copy())
+            step.has_values, self._sheet, self._postponed = True, None, None
+        else:
+            self._catch_up()
+            self._in_context(self._file, logs)
 
     def batch_ends(self) -> None:
         if self._sheet is None:
@@ -80,6 +90,7 @@ class Fitting:
 
     def close(self, error: BaseException | None = None) -> None:
         try:
+            self._catch_up()
             if error is None:
                 self._drop()
             self._in_context(self._driver.close, error)
@@ -104,6 +115,7 @@ class Fitting:
             self._capture.weights(sheet.step, self.model.weights)
 
     def take(self, notes: Sequence[Note], more: bool = False) -> None:
+        self._catch_up()
         if self._sheet is not None:
             self._in_context(self._sheet.take, notes)
         if self._at_once > 1 and any(note.kind is Kind.BATCH for note in notes):
@@ -111,6 +123,22 @@ class Fitting:
 
     def take_turn(self, notes: Sequence[Note]) -> None:
         self.take(notes)
+
+    def postpone(self, packing: Packing, scalars: Sequence[Any]) -> bool:
+        """A step leaves the caches cold. Reading many steps' notes together costs a fraction as much."""
+        sheet = self._sheet
+        if packing is not self._steady:
+            self._offered = packing
+            return False
+        if sheet is None or sheet.batches or sheet.step.due or self._postponed or self._borrowed is not None:
+            return False
+        self._postponed = packing, scalars
+        return True
+
+    def _catch_up(self) -> None:
+        if self._postponed is not None:
+            (packing, scalars), self._postponed = self._postponed, None
+            self.take(packing.unpack(scalars, tensors=False))
 
     def _next_batch(self) -> None:
         """Under `steps_per_execution`, Keras calls no callback between these."""
@@ -175,6 +203,8 @@ class Fitting:
         sheet.file(self._prefix + LOSS, self._own_loss(reported) if sheet.loss is None else None)
         for name, value in values.items():
             step.observe(name, value)
+        if self._may_postpone and self._offered is not None:
+            self._steady = self._offered if sheet.is_ordinary and _are_numbers(logs) else None
         if step.due:
             named = {self._prefix + name: value for name, value in values.items()}
             named |= {"batch": self._batch} if self.mode == TRAIN and not self._single else {}
@@ -203,6 +233,19 @@ class Fitting:
         if self._sheet is not None:
             self._sheet = None
             self._in_context(self._driver.end, counts=False)
+
+
+def _file_later(sheet: Sheet, packing: Packing, scalars: Sequence[Any], logs: Mapping[str, Any]) -> None:
+    sheet.take(packing.unpack(scalars, tensors=False))
+    sheet.file()
+    for name, value in _numbers(logs).items():
+        if name != LOSS:
+            sheet.step.observe(name, value)
+
+
+def _are_numbers(logs: Any) -> bool:
+    """Anything else may be too large to keep."""
+    return isinstance(logs, dict) and len(_numbers(logs)) == len(logs)
 
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, float]:

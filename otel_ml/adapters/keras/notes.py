@@ -69,6 +69,9 @@ class Listener(Protocol):
     def take(self, notes: Sequence[Note], more: bool = False) -> None:
         """With `more`, they come from within compiled code that goes on running."""
 
+    def postpone(self, packing: Packing, scalars: Sequence[Any]) -> bool:
+        """These never change, so they may be unpacked later. False asks for `take` instead."""
+
     def take_turn(self, notes: Sequence[Note]) -> None:
         """They end one turn of a compiled loop."""
 

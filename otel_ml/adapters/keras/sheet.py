@@ -43,6 +43,7 @@ class Sheet:
         self.optimizers: list[Any] = []
         self.complete = True  # False while an optimizer accumulates.
         self._micro_batches = 1
+        self._has_summaries = False
         self._samples = self._trained_samples = 0.0
         self._calls: list[tuple[Any, float]] = []  # Models and batch sizes, since the last backward pass.
         self._first_trained: int | None = None
@@ -82,8 +83,15 @@ class Sheet:
                 self._calls.append((about(), number(value)))
             elif kind is Kind.CRITERION:
                 self._criteria.append(value)
-            elif kind is Kind.SUMMARY and number(scalars[1]):
-                self._capture.summary(about, number(value))
+            elif kind is Kind.SUMMARY:
+                self._has_summaries = True
+                if number(scalars[1]):
+                    self._capture.summary(about, number(value))
+
+    @property
+    def is_ordinary(self) -> bool:
+        """One batch with a loss of its own, whose notes would have told the same if read later."""
+        return self.batches == self._micro_batches == 1 and bool(self._tracked) and not self._has_summaries
 
     @property
     def loss(self) -> float | None:

@@ -17,7 +17,7 @@ import tensorflow as tf
 from otel_ml._faults import warn_once
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.keras import notes
-from otel_ml.adapters.keras.notes import Board, Kind, Note, Packing, Relay, safely
+from otel_ml.adapters.keras.notes import Board, Kind, Listener, Note, Packing, Relay, safely
 from otel_ml.adapters.tensorflow import private
 from otel_ml.telemetry.stamps import DATA, now
 
@@ -38,6 +38,7 @@ class _Trace:
     packing: Packing | None = None
     further: list[Any] = field(default_factory=list)  # Outputs, until the graph becomes a function.
     first_output = 0
+    scalars: slice | None = None  # Of the outputs, if every note comes by them.
     sealed: bool = False  # It trains, but its outputs had to stay as they were.
 
 
@@ -151,6 +152,8 @@ def _finish(graph: Any, trace: _Trace, called: bool) -> None:
     trace.sealed = not (called or trace.relays) and any(note.kind is Kind.BACKWARD for note in taken)
     if called and not serves:
         trace.packing, trace.first_output = Packing(taken, tf.is_symbolic_tensor), len(graph.outputs)
+        if not trace.relays and len(trace.expected) == len(taken):
+            trace.scalars = slice(trace.first_output, trace.first_output + trace.packing.scalar_count)
         with graph.as_default():
             trace.further = [_as_output(each) for each in trace.packing.take_values()]
 
@@ -238,10 +241,16 @@ def _run(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any
         if trace.relays and eager:
             Relay.listener = before[1]
     if listener is not None:
-        safely(lambda: listener.take(_notes_in(trace, outputs, listener.wants_tensors)))
+        safely(_tell, listener, trace, outputs)
     elif not eager and not is_left_alone():
         safely(_nest, trace, outputs)
     return result
+
+
+def _tell(listener: Listener, trace: _Trace, outputs: Sequence[Any]) -> None:
+    packing, scalars = trace.packing, trace.scalars
+    if packing is None or scalars is None or not listener.postpone(packing, outputs[scalars]):
+        listener.take(_notes_in(trace, outputs, listener.wants_tensors))
 
 
 def _notes_in(trace: _Trace, outputs: Sequence[Any], tensors: bool) -> list[Note]:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 
 from otel_ml.adapters.keras.contexts import SharedContext
-from otel_ml.adapters.keras.notes import Listener, Note
+from otel_ml.adapters.keras.notes import Listener, Note, Packing
 
 
 class Replicas:
@@ -27,6 +27,9 @@ class Replicas:
         self._notes += notes
 
     take_turn = take
+
+    def postpone(self, packing: Packing, scalars: Sequence[object]) -> bool:
+        return False
 
     def fail(self, error: BaseException) -> None:
         self._in_context(self._listener.fail, error)

@@ -13,7 +13,7 @@ from otel_ml.adapters.driving import Driver
 from otel_ml.adapters.keras import arrays
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.contexts import Runner, SharedContext, in_own_context
-from otel_ml.adapters.keras.notes import Board, Kind, Note, Variables
+from otel_ml.adapters.keras.notes import Board, Kind, Note, Packing, Variables
 from otel_ml.adapters.keras.sheet import Sheet
 from otel_ml.recording.run import MarkedStep
 from otel_ml.telemetry.stamps import DATA, PAUSE, now
@@ -131,6 +131,9 @@ class TapeLoop:
             self._finish()
         elif Kind.MODEL in kinds and not self.tapes:
             self._model_called()
+
+    def postpone(self, packing: Packing, scalars: Sequence[Any]) -> bool:
+        return False  # The notes say where its steps end.
 
     def take_turn(self, notes: Sequence[Note]) -> None:
         self._in_context(self._turn, notes)

@@ -42,6 +42,31 @@ def test_each_batch_has_its_own_loss_weights_and_gradients(record, options):
     assert recorded.values("learning_rate") == [0.125] * 5
 
 
+@pytest.mark.parametrize("options", WAYS.values(), ids=WAYS)
+def test_a_step_has_the_same_scalars_whether_or_not_it_is_summarised(record, options):
+    def clear(batch, logs):
+        logs.clear()
+
+    found = []
+    for settings in ({"save_interval": 1}, {}):
+        schedule = keras.optimizers.schedules.ExponentialDecay(0.125, 1, 0.9)
+        model = net(keras.optimizers.SGD(schedule), metrics=["mae"], **options)
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=clear)]
+        with record(**settings) as recorded:
+            fit(model, 34, epochs=2, validation_data=data(22), callbacks=callbacks)
+        found.append(
+            [
+                recorded.values(name, mode)
+                for name in ("loss", "batch_size", "mae")
+                for mode in ("train", "eval")
+            ]
+        )
+        assert recorded.values("learning_rate") == pytest.approx(
+            [0.125 * 0.9**n for n in range(18)], rel=1e-4
+        )
+    assert found[0] == found[1] and len(found[0][0]) == 18
+
+
 def test_validation_evaluation_and_prediction(record):
     model, (x, y) = net(metrics=["mae"]), data(8)
     with record() as recorded:
