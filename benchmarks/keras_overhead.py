@@ -15,6 +15,8 @@ WARM_UP = 20
 ON = {"OTEL_ML_ENABLED": "true", "OTEL_ML_QUIET": "true"}
 TIMED, LARGE = (512, 128), (2048, 32)  # Each a width and a batch size. The large one is nearly all weights.
 DEPTH = 4
+# What malloc keeps of freed tensors would move the peak from run to run.
+UNCACHED = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
 
 
 def train(steps, width, batch_size, xla, paired):
@@ -68,13 +70,17 @@ def cpu(options):
 def memory(options):
     def peak(variables):
         command = [sys.executable, __file__, "--train", *map(str, (1, *LARGE, int(options.xla), 0))]
-        return float(subprocess.check_output(command, env=os.environ | variables).split()[-2])
+        return float(subprocess.check_output(command, env=os.environ | UNCACHED | variables).split()[-2])
 
-    with tempfile.TemporaryDirectory() as folder:
-        off, on = peak({}), peak(ON | {"OTEL_ML_OUT_DIR": folder})
-        check(folder, 1)
-    weights = DEPTH * LARGE[0] ** 2 * 4 / 2**20
-    print(f"peak memory with {weights:.0f} MiB of weights: {off:.0f} MiB off, {on - off:+.0f} MiB on")
+    off, added = [], []
+    for _ in range(options.pairs):
+        with tempfile.TemporaryDirectory() as folder:
+            off.append(peak({}))
+            added.append(peak(ON | {"OTEL_ML_OUT_DIR": folder}) - off[-1])
+            check(folder, 1)
+    weights, pairs = DEPTH * LARGE[0] ** 2 * 4 / 2**20, " ".join(f"{each:+.0f}" for each in sorted(added))
+    print(f"peak memory with {weights:.0f} MiB of weights: {statistics.median(off):.0f} MiB off, ", end="")
+    print(f"{statistics.median(added):+.0f} MiB on; each pair: {pairs}")
 
 
 def main():

@@ -26,8 +26,9 @@ ROWS = {
 }
 
 
-def compare(steps, tool, swap, variables):
-    return added_percent(([PROGRAM, steps, "nothing"], {}), ([PROGRAM, steps, tool], variables), swap)
+def compare(options, tool, swap, variables):
+    program = [PROGRAM, options.steps, options.length]
+    return added_percent(([*program, "nothing"], {}), ([*program, tool], variables), swap)
 
 
 def check(folder, steps):
@@ -55,8 +56,9 @@ def to_collector(measure, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--pairs", type=int, default=7)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--length", type=int, default=18, help="of a sequence, which sets a step's length")
     parser.add_argument("--only", default="", help="run the rows whose names hold this")
     options = parser.parse_args()
     print(f"{'added CPU':36}{'median':>8}{'step':>9}  each pair of {options.steps} steps")
@@ -65,7 +67,7 @@ def main():
             continue
         results = []
         for pair in range(options.pairs):
-            measure = partial(compare, options.steps, tool, pair % 2)
+            measure = partial(compare, options, tool, pair % 2)
             record = {OURS: to_folder, LIVE: to_collector}.get(row)
             result, note = record(measure, options.steps) if record else (measure({}), "")
             results.append(result)

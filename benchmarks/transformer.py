@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-WARM_UP, BATCH, LENGTH, WIDTH, WORDS = 3, 4, 40, 256, 256
+WARM_UP, BATCH, WIDTH, WORDS = 3, 4, 256, 256
 
 
 class Transformer(nn.Module):
@@ -82,13 +82,14 @@ def main():
     tools = {"nothing": Nothing, "planted": Planted, "spans": Spans, "tensorboard": TensorBoard}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", type=int)
+    parser.add_argument("length", type=int)
     parser.add_argument("tool", choices=tools)
     options = parser.parse_args()
 
     torch.manual_seed(0)
     tool, model, criterion = tools[options.tool](), Transformer(), nn.CrossEntropyLoss()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-    words = torch.randint(WORDS, (2, (WARM_UP + options.steps) * BATCH, LENGTH))
+    words = torch.randint(WORDS, (2, (WARM_UP + options.steps) * BATCH, options.length))
     batches = iter(DataLoader(TensorDataset(*words), BATCH))
     for step in range(WARM_UP + options.steps):
         if step == WARM_UP:
