@@ -7,8 +7,12 @@ stdin, works, and prints last the CPU seconds that the work took.
 """
 
 import os
+import random
+import select
+import signal
 import subprocess
 import sys
+import time
 
 # Without these, two copies of one program differ by up to 5%; with them, by about 0.3%.
 STEADY = {
@@ -18,6 +22,23 @@ STEADY = {
     "PYTHONHASHSEED": "0",
     "OMP_NUM_THREADS": "1",
 }
+
+
+def keep_out_of_step(pair):
+    """Hold each back for a moment in turn, until one has finished.
+
+    Left alone, they can fall into step, and then use equal CPU even if one has 1% more to do.
+    """
+    while True:
+        pause = random.uniform(0, 0.05)
+        for process in pair:
+            if select.select([each.stdout for each in pair], [], [], 0.2)[0]:
+                return
+            process.send_signal(signal.SIGSTOP)
+            try:
+                time.sleep(pause)
+            finally:
+                process.send_signal(signal.SIGCONT)
 
 
 def added_percent(base, other, swap):
@@ -35,5 +56,6 @@ def added_percent(base, other, swap):
             os.sched_setaffinity(int(thread), {core})
     for process in reversed(pair) if swap else pair:
         print(file=process.stdin, flush=True)
+    keep_out_of_step(pair)
     base_seconds, other_seconds = (float(process.communicate()[0].split()[-1]) for process in pair)
     return 100 * (other_seconds / base_seconds - 1), base_seconds
