@@ -89,7 +89,7 @@ class ReductionPlan:
 
     def __init__(self, keys: tuple[tuple[str, tuple[str, ...]], ...], before: int, after: int) -> None:
         self.names = [f"{REDUCTION_PREFIX}{op}/{name}" for name, ops in keys for op in ops]
-        parts = [_lead.__wrapped__(name, _FLOAT64, (), 8, before, after) for name in self.names]
+        parts = [_lead(name, _FLOAT64, (), 8, before, after) for name in self.names]
         self._headers = [header for header, _ in parts]
         self._leads = [lead for _, lead in parts]
         self.sizes = [tfrecord.record_size(header) for header in self._headers]
@@ -111,18 +111,27 @@ def plan_reductions(reductions: Mapping[str, Mapping[str, float]], stamp: Stamp)
 _cached_plan = lru_cache(maxsize=8)(ReductionPlan)
 
 
-@lru_cache(maxsize=1 << 14)
 def _lead(
     name: str, dtype: int | None, shape: tuple[int, ...], size: int, before: int, after: int
 ) -> tuple[bytes, bytes]:
     """A record's header, and its payload from the stamp up to the `size` bytes of values."""
+    encoded = name.encode(errors="backslashreplace")
+    header, ahead, behind = _around_name(len(encoded), dtype, shape, size, before, after)
+    return header, ahead + encoded + behind
+
+
+@lru_cache(maxsize=1 << 12)
+def _around_name(
+    name_size: int, dtype: int | None, shape: tuple[int, ...], size: int, before: int, after: int
+) -> tuple[bytes, bytes, bytes]:
     tensor = bytes_field(2, b"".join(bytes_field(2, int_field(1, length)) for length in shape))
     if dtype is not None:
         tensor = int_field(1, dtype) + tensor + bytes_field(4, b"", size)
-    more = size + after - len(tfrecord.SEAL_TAG)
-    value = bytes_field(1, name.encode(errors="backslashreplace")) + bytes_field(8, tensor, size)
-    lead = bytes_field(5, bytes_field(1, value, more), more)
-    return tfrecord.header(before + len(lead) + size + after + 4), lead
+    behind = bytes_field(8, tensor, size)
+    rest = name_size + len(behind) + size + after
+    more = rest - len(tfrecord.SEAL_TAG)
+    ahead = bytes_field(5, bytes_field(1, bytes_field(1, b"", name_size), more), more)
+    return tfrecord.header(before + len(ahead) + rest + 4), ahead, behind
 
 
 def _plugin(name: bytes, number: int) -> bytes:
