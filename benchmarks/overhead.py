@@ -58,7 +58,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=7)
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--length", type=int, default=18, help="of a sequence, which sets a step's length")
+    parser.add_argument("--length", type=int, default=16, help="of a sequence, which sets a step's length")
     parser.add_argument("--only", default="", help="run the rows whose names hold this")
     options = parser.parse_args()
     print(f"{'added CPU':36}{'median':>8}{'step':>9}  each pair of {options.steps} steps")
