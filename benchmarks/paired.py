@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 
-# Without these, two copies of one program differ by up to 5%; with them, by about 0.3%.
+# Without these, two copies of one program differ by up to 5%.
 STEADY = {
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TRIM_THRESHOLD_": str(2**31),
