@@ -215,7 +215,8 @@ class TapeLoop:
         if (sheet := self._sheet) is None or not (sheet.complete or self._is_marked):
             return
         alone = len(Board.optimizers) <= len(sheet.optimizers)
-        if alone or self._is_marked or updates[-1].about.optimizer() in self._closers:
+        latest = updates[-1].about.optimizer()  # A concrete function can outlive it.
+        if alone or self._is_marked or latest is None or latest in self._closers:
             self._finish()
         else:
             self._updated_at = now()

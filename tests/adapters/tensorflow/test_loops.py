@@ -274,10 +274,11 @@ def test_the_call_that_finds_the_data_at_its_end_is_no_step(record, model, compa
     assert (recorded.counts, recorded.values("loss")) == ({"train": 3}, losses)
 
 
-def test_a_bare_concrete_function_says_why_it_has_no_loss(record, model, warnings_said):
+def test_a_bare_concrete_function_says_why_it_has_no_loss(record, model, company, warnings_said):
     with record() as recorded:
         step = tf.function(stepper(model)).get_concrete_function(*batches().element_spec)
         assert not warnings_said()
+        gc.collect()  # Of its optimizer.
         for x, y in batches():
             step(x, y)
     (warning,) = warnings_said()
