@@ -199,12 +199,13 @@ class Fitting:
             self._file_outputs(sheet, logs.get("outputs") if logs else None)
             return
         values = _numbers(logs) if isinstance(logs, Mapping) else {}
+        only_numbers = isinstance(logs, dict) and len(values) == len(logs)  # Others may be too large to keep.
         reported = values.pop(LOSS, None)
         sheet.file(self._prefix + LOSS, self._own_loss(reported) if sheet.loss is None else None)
         for name, value in values.items():
             step.observe(name, value)
         if self._may_postpone and self._offered is not None:
-            self._steady = self._offered if sheet.is_ordinary and _are_numbers(logs) else None
+            self._steady = self._offered if sheet.is_ordinary and only_numbers else None
         if step.due:
             named = {self._prefix + name: value for name, value in values.items()}
             named |= {"batch": self._batch} if self.mode == TRAIN and not self._single else {}
@@ -241,11 +242,6 @@ def _file_later(sheet: Sheet, packing: Packing, scalars: Sequence[Any], logs: Ma
     for name, value in _numbers(logs).items():
         if name != LOSS:
             sheet.step.observe(name, value)
-
-
-def _are_numbers(logs: Any) -> bool:
-    """Anything else may be too large to keep."""
-    return isinstance(logs, dict) and len(_numbers(logs)) == len(logs)
 
 
 def _numbers(logs: Mapping[str, Any]) -> dict[str, float]:
