@@ -11,7 +11,7 @@ LAYERS = [
     ("_faults", "_text", "_version"),
     ("collections", "tensors"),
     ("settings", "store"),
-    ("telemetry",),
+    ("diagnosis", "telemetry"),
     ("recording",),
     ("adapters",),
     ("cli",),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from otel_ml.recording.catalog import Catalog, Use
 from otel_ml.recording.measuring import Due, reductions
 from otel_ml.recording.options import Options
 from otel_ml.store import share
+from otel_ml.store.notes import Note
 from otel_ml.store.table import StepBlock
 from otel_ml.telemetry.outbox import Outbox
 from otel_ml.telemetry.step import LOSS, Step
@@ -38,6 +39,10 @@ class Folder:
     def append(self, block: StepBlock) -> None:
         rows = len(block.steps)
         self.outbox.put(partial(self._append, block), items=rows, size=(rows + 1) * _RECORD_BYTES)
+
+    def append_notes(self, notes: Sequence[Note]) -> None:
+        write = partial(self.writer.append_notes, notes)
+        self.outbox.put(write, items=len(notes), size=len(notes) * _RECORD_BYTES)
 
     def write_hyperparameters(self, hyperparameters: Mapping[str, Any]) -> None:
         self.outbox.put(partial(self.writer.write_hyperparameters, dict(hyperparameters)))

@@ -20,6 +20,7 @@ from otel_ml.recording.picking import Picker, telling_steps
 from otel_ml.recording.report import Outcome, Tally
 from otel_ml.recording.settling import settle
 from otel_ml.recording.vitals import Vitals
+from otel_ml.store.notes import Note
 from otel_ml.store.table import StepBlock
 from otel_ml.telemetry.aggregation import Example, Examples
 from otel_ml.telemetry.destinations import Destinations
@@ -64,12 +65,17 @@ class Pipeline:
         self._recorded = False
 
     def process(
-        self, batches: Mapping[Lane, Sequence[Step | bytes]], hyperparameters: Mapping[str, Any]
+        self,
+        batches: Mapping[Lane, Sequence[Step | bytes]],
+        notes: list[Note],
+        hyperparameters: Mapping[str, Any],
     ) -> None:
         if self.folder is not None and not self._recorded:  # Not sooner, or a heartbeat would make it.
             self.destinations.add_folder(self.folder.writer, self.folder.outbox)
         self._recorded = True
-        detailed = [step for lane, batch in batches.items() for step in self._process_mode(lane.mode, batch)]
+        detailed = [
+            step for lane, batch in batches.items() for step in self._process_mode(lane.mode, batch, notes)
+        ]
         for step in sorted(detailed, key=lambda step: step.end):
             self._detail(step)
         summarised = any(step.due for step in detailed)
@@ -77,6 +83,8 @@ class Pipeline:
             self._pace_summaries(lane)
         if self.folder is not None:
             self.folder.write_collections()
+            if notes:
+                self.folder.append_notes(notes)
             if hyperparameters != self._hyperparameters:
                 self._hyperparameters = dict(hyperparameters)
                 self.folder.write_hyperparameters(hyperparameters)
@@ -107,12 +115,14 @@ class Pipeline:
             with suppress(OSError, ValueError, AttributeError):  # The program may have closed stderr.
                 sys.stderr.write("\n".join(lines) + "\n")
 
-    def _process_mode(self, mode: str, batch: Sequence[Step | bytes]) -> list[Step]:
-        """Count and trace one mode's steps, and return those that get points or files of their own."""
+    def _process_mode(self, mode: str, batch: Sequence[Step | bytes], notes: list[Note]) -> list[Step]:
+        """Count and trace one mode's steps, add to `notes`, and return those that get points or files."""
         notable = [step for step in batch if not isinstance(step, bytes)]
         for step in notable:
             if step.has_values:
                 settle(step, self.catalog)
+                for kind, data in step.notes:
+                    notes.append(Note(kind, mode, step.number, step.end + self._epoch, data))
         afterthoughts = [step for step in notable if not step.counts]
         steps = [each for each in batch if not isinstance(each, Afterthought)] if afterthoughts else batch
         rows = [each if isinstance(each, bytes) else pack(each) for each in steps] if notable else steps
@@ -121,8 +131,8 @@ class Pipeline:
         picker = self._picker(mode)
         picker.observe(block)
         traced = picker.traced(block)
-        if live := [step.number for step in notable if step.live]:
-            traced |= np.isin(block.steps, live)
+        if certain := [step.number for step in notable if step.live or step.events]:
+            traced |= np.isin(block.steps, certain)
         if (profiled := self._recorder.profiled) is not None and profiled.mode == mode:
             traced |= (profiled.steps.start <= block.steps) & (block.steps < profiled.steps.stop)
         examples = self._trace({row: _as_step(steps[row], mode) for row in np.flatnonzero(traced).tolist()})

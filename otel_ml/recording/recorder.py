@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from otel_ml.recording.nesting import Nesting
     from otel_ml.recording.pipeline import Pipeline
     from otel_ml.recording.profiling import Profiled
+    from otel_ml.store.notes import Note
     from otel_ml.telemetry.system import Accelerator
 
 Found = tuple[str, Any, tuple["Use", ...]]
@@ -74,6 +75,7 @@ class Recorder:
         self._take_global_number = itertools.count().__next__  # The run folder numbers all modes together.
         self._reserved: int | None = None
         self._waiting: deque[Step] = deque()
+        self._notes: deque[Note] = deque(maxlen=BATCH)
         self.lock = threading.RLock()
         self._drained = 0.0
         self._stopped = threading.Event()
@@ -114,6 +116,14 @@ class Recorder:
         readings = read(step, found, settled=settled)
         self.pipeline.budget.summaries.charge(time.thread_time_ns() - started)
         return readings
+
+    def note(
+        self, kind: str, data: Mapping[str, Any], mode: str | None = None, step: int | None = None
+    ) -> None:
+        """From any thread, without waiting. It goes out with the next batch."""
+        from otel_ml.store.notes import Note
+
+        self._notes.append(Note(kind, mode, step, time.time_ns(), data))
 
     def afterthought(self) -> Afterthought:
         """What is saved before any step belongs to the first train step, which may never come."""
@@ -178,9 +188,10 @@ class Recorder:
             batches = {lane: lane.finished[:] for lane in list(self.lanes.values()) if lane.finished}
             for lane, batch in batches.items():
                 del lane.finished[: len(batch)]  # Other threads may have appended meanwhile.
-            if batches and not self._stopped.is_set():
+            notes = [self._notes.popleft() for _ in range(len(self._notes))]
+            if (batches or notes) and not self._stopped.is_set():
                 try:
-                    self.pipeline.process(batches, self.hyperparameters)
+                    self.pipeline.process(batches, notes, self.hyperparameters)
                 except Exception as error:
                     contain(error, "processing steps")
             self._drained = time.monotonic()

@@ -18,7 +18,7 @@ from otel_ml.store.errors import DamagedData
 from otel_ml.store.limits import MAX_FRAME_BYTES
 from otel_ml.store.window import Window
 
-STEPS, SUMMARIES = 1, 2
+STEPS, SUMMARIES, NOTES = 1, 2, 3
 
 _MAGIC = b"\x89OML"
 _HEADER = struct.Struct("<4sBBHII")

@@ -18,7 +18,7 @@ JOINED = "otel/joined"
 CLOSED = "otel/closed"
 WORKERS = "otel/workers"
 
-STREAM_SUFFIXES = {"steps": "bin", "summaries": "bin", "spans": "jsonl", "metrics": "jsonl"}
+STREAM_SUFFIXES = {"steps": "bin", "summaries": "bin", "notes": "bin", "spans": "jsonl", "metrics": "jsonl"}
 
 COLLECTIONS_FILE = re.compile(r"(.+)_collections\.json")
 INDEX_FILE = re.compile(r"[0-9]{9}/([0-9]{12})_([^/]+)\.json")

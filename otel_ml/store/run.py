@@ -19,6 +19,7 @@ from otel_ml.store.errors import NoMoreData, StepUnavailable, TensorUnavailable
 from otel_ml.store.files import FileReader, get_collection_files, is_s3, list_s3_objects, load_collections
 from otel_ml.store.finding import find_attempt
 from otel_ml.store.folder import open_folder
+from otel_ml.store.notes import Note, NoteCursor
 from otel_ml.store.stored_attempt import Attempt
 from otel_ml.store.tensor import GLOBAL, Mode, Tensor
 
@@ -266,6 +267,13 @@ class Run:
 
     def scalar_names(self, mode: Mode | None = None) -> list[str]:
         return scalars.names(self, self._stored, None if mode is None else as_mode(mode))
+
+    def notes(self, kind: str | None = None, worker: str | None = None) -> Iterator[Note]:
+        """What was noted beside the steps, such as stalls and findings, worker by worker."""
+        streams = self._stored.streams.refresh()
+        self._stored.check_worker(worker)
+        for candidate in streams.workers if worker is None else [worker]:
+            yield from (note for note in NoteCursor(streams, candidate).read() if kind in (None, note.kind))
 
     # OpenTelemetry
 

@@ -6,7 +6,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from otel_ml.collections import CollectionManager, ModeKeys
-from otel_ml.store import attempts, events, index, layout, step_files, table
+from otel_ml.store import attempts, events, index, layout, notes, step_files, table
 from otel_ml.store.destination import Destination, DiskDestination
 from otel_ml.store.folder import is_s3
 from otel_ml.store.limits import MAX_STEP
@@ -154,6 +154,9 @@ class RunWriter:
     def append_steps(self, block: table.StepBlock) -> None:
         if len(block.steps) or block.scalars:
             self._append("steps", table.encode(block))
+
+    def append_notes(self, new: Sequence[notes.Note]) -> None:
+        self._append(notes.STREAM, notes.encode(new))
 
     def append_line(self, signal: Literal["spans", "metrics"], line: str) -> None:
         """Add one line of OTLP JSON."""

@@ -72,6 +72,8 @@ class Replayer:
                 root.set_attributes(self._attributes(step))
             if step.error:
                 root.set_status(trace.StatusCode.ERROR, step.error)
+            for name, attributes in step.events:
+                root.add_event(name, attributes, step.end + self._epoch)
             self._add_phases(step, root)
         root.end(step.end + self._epoch)
 

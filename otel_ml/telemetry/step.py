@@ -66,7 +66,7 @@ class Step:
     number = 0
     global_number = 0
     end = 0
-    has_values = False  # Any of the next nine is in use.
+    has_values = False  # Any of the next eleven is in use.
     saved: Mapping[str, float] = _NOTHING  # The user's scalars. The last value stands.
     observed: Mapping[str, float] = _NOTHING  # An adapter's scalars. The first value stands.
     sums: Mapping[str, float] = _NOTHING  # Scalars that add up over micro-batches.
@@ -74,6 +74,8 @@ class Step:
     criteria: Sequence[tuple[str, float]] = ()  # What each loss module returned, under its tensor name.
     readings: Mapping[str, Reading] = _NOTHING
     late: Sequence[Late] = ()
+    notes: Sequence[tuple[str, Mapping[str, Any]]] = ()  # Each one's kind and data: see `store/notes.py`.
+    events: Sequence[tuple[str, Mapping[str, Any]]] = ()  # For its span: each one's name and attributes.
     postponed: Callable[[], object] | None = None  # Adds scalars when the step is settled, on any thread.
     live: Sequence[Span] = ()  # Begun while it ran, for the application's spans to nest under.
     scalars: Mapping[str, float] = _NOTHING  # All the scalars, once the step is settled.
@@ -118,6 +120,13 @@ class Step:
         if len(criteria) < MAX_STAMPS:
             criteria.append((name, value))
 
+    def note(self, kind: str, /, **data: Any) -> None:
+        self._own("notes", list).append((kind, data))
+
+    def event(self, name: str, attributes: Mapping[str, Any]) -> None:
+        """A step that has an event is traced."""
+        self._own("events", list).append((name, attributes))
+
     def keep(self, new: Iterable[Reading]) -> None:
         readings = self._own("readings", dict)
         for reading in new:
@@ -149,6 +158,10 @@ class Step:
             self.add_criterion(name, value)
         if other.readings:
             self.keep(other.readings.values())
+        for kind, data in other.notes:
+            self.note(kind, **data)
+        for name, attributes in other.events:
+            self.event(name, attributes)
         for late in other.late:
             self.wait_for(late)
         for span in other.live:

@@ -1,0 +1,60 @@
+"""Notes: small facts about a run that are neither a step's times nor a tensor's summary.
+
+A reader skips the kinds and keys that it does not know. The kinds, and the keys of their `data`:
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from otel_ml.collections import ModeKeys
+from otel_ml.store import frames
+from otel_ml.store.errors import DamagedData
+from otel_ml.store.limits import load_json
+from otel_ml.store.streams import Cursor, Streams
+
+STREAM = "notes"
+
+
+class Note(NamedTuple):
+    kind: str
+    mode: str | None  # "train", "eval" or "predict", if it is about a step.
+    step: int | None
+    time: int  # In Unix nanoseconds.
+    data: Mapping[str, Any]  # What `json` can write. Numbers may be NaN or infinite.
+
+
+def encode(notes: Sequence[Note]) -> bytes:
+    rows = [(*note[:-1], dict(note.data)) for note in notes]
+    return frames.encode(frames.NOTES, ModeKeys.GLOBAL, frames.describe(notes=rows))
+
+
+class NoteCursor:
+    """A place in one worker's notes."""
+
+    def __init__(self, streams: Streams, worker: str) -> None:
+        self._source = streams.source
+        self._cursor = Cursor(streams, worker, STREAM, frames.NOTES)
+
+    def read(self) -> Iterator[Note]:
+        """Those not yet read, in the order of writing."""
+        for name, frame in self._cursor.read():
+            try:
+                yield from _decode(frame.description)
+            except DamagedData as error:
+                self._source.damaged(name, error)
+
+
+_TYPES = (str, str | None, int | None, int, dict)
+
+
+def _decode(description: bytes) -> list[Note]:
+    rows = load_json(description).get("notes")
+    if not isinstance(rows, list) or not all(map(_is_note, rows)):
+        raise DamagedData("a note of the wrong form")
+    return [Note(*row[: len(_TYPES)]) for row in rows]
+
+
+def _is_note(row: object) -> bool:
+    return isinstance(row, list) and len(row) >= len(_TYPES) and all(map(isinstance, row, _TYPES))
