@@ -1,0 +1,67 @@
+"""What a rule says about a run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong. Any of its text may hold the user's names: escape it where it is shown."""
+
+    rule: str
+    mode: str
+    step: int  # Where it began, counted in `mode`.
+    worker: str
+    subject: str  # What is at fault: `input`, a module, a tensor, a phase, a worker, a component, a feature.
+    evidence: str  # What was seen, in whole sentences with the numbers.
+    advice: str  # What to try.
+    numbers: Mapping[str, float] = field(
+        default_factory=dict
+    )  # The evidence's, by name, with seconds for time.
+    subjects: tuple[str, ...] = ()  # All that are affected, where `subject` is the first of several.
+    workers: tuple[str, ...] = ()  # All that saw it, where there are several.
+    symptoms: tuple[Finding, ...] = ()  # What other rules saw that follows from this.
+
+    def as_json(self) -> dict[str, Any]:
+        """Strict JSON: a number that is not finite becomes a string."""
+        return {
+            "rule": self.rule,
+            "mode": self.mode,
+            "step": self.step,
+            "worker": self.worker,
+            "subject": self.subject,
+            "evidence": self.evidence,
+            "advice": self.advice,
+            "numbers": {name: _strict(value) for name, value in self.numbers.items()},
+            "subjects": list(self.subjects or [self.subject]),
+            "workers": list(self.workers or [self.worker]),
+            "symptoms": [symptom.as_json() for symptom in self.symptoms],
+        }
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What all the rules made of a run."""
+
+    findings: tuple[Finding, ...] = ()  # Causes come first.
+    checked: tuple[str, ...] = ()  # The rules that had what they need.
+    lacking: Mapping[str, str] = field(default_factory=dict)  # The others, each with what it needs.
+    failed: Mapping[str, str] = field(default_factory=dict)  # Rules that raised, each with its error.
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "findings": [finding.as_json() for finding in self.findings],
+            "checked": list(self.checked),
+            "lacking": dict(self.lacking),
+            "failed": dict(self.failed),
+        }
+
+
+def _strict(value: float) -> float | str:
+    if math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
