@@ -3,13 +3,14 @@ PYTHON ?= python3
 INSTALL := $(PYTHON) requirements/install.py
 BIN := .venv/bin
 DEMO := otel-ml-runs/demo
-BENCHMARKS := summarize marking markers saving reading soak volume overhead keras_overhead xgboost_overhead
+BENCHMARKS := summarize marking markers saving reading soak volume overhead keras_overhead xgboost_overhead \
+	reporting comparing
 FLOOR_TESTS := $(addprefix tests/,backends cli collections_ exporters recording settings store telemetry)
 
 # The set-up is redone when one of these changes.
 SET_UP := $(wildcard requirements/*.* otel_ml/*/*.c otel_ml/*/*.h) pyproject.toml hatch_build.py otel_ml_startup.pth
 
-.PHONY: demo test test-all test-floor test-estimator test-mxnet lint tools optional-tools backends bench
+.PHONY: demo test test-all test-floor test-estimator test-mxnet test-deeppavlov lint tools optional-tools backends bench
 .NOTPARALLEL:
 
 demo: .venv/demo.stamp
@@ -23,11 +24,11 @@ test: .venv/dev.stamp optional-tools
 test-floor: .venv-floor/floor.stamp optional-tools
 	.venv-floor/bin/python -m pytest -n 2 $(FLOOR_TESTS)
 
-# These two frameworks cannot share an environment with the rest.
-test-estimator test-mxnet: test-%: .venv-%/own.stamp optional-tools
+# These frameworks cannot share an environment with the rest.
+test-estimator test-mxnet test-deeppavlov: test-%: .venv-%/own.stamp optional-tools
 	.venv-$*/bin/python -m pytest tests/legacy/$*_
 
-test-all: test test-floor test-estimator test-mxnet
+test-all: test test-floor test-estimator test-mxnet test-deeppavlov
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -44,9 +45,9 @@ backends:
 	@$(INSTALL) tools jaeger_ui || echo "Jaeger will have its API, but no web pages."
 	@$(PYTHON) exporters/backends/serve.py
 
-# Real smdebug, an S3 server, Jaeger and Prometheus, in the user's cache folder.
+# Real smdebug, an S3 server, Jaeger, Prometheus and a browser, in the user's cache folder.
 tools:
-	@$(INSTALL) tools smdebug seaweedfs jaeger prometheus
+	@$(INSTALL) tools smdebug seaweedfs jaeger prometheus chromium
 
 # Those that install within a minute.
 optional-tools:

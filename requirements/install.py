@@ -5,6 +5,7 @@ It uses only the standard library, since it runs before anything is installed.
 
 import argparse
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ SEAWEEDFS = "4.18"
 JAEGER_UI = "1.31"
 JAEGER = "github.com/jaegertracing/jaeger/cmd/jaeger@v1.75.0"
 PROMETHEUS = "github.com/prometheus/prometheus/cmd/prometheus@v0.316.0"
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 SMDEBUG_PYTHONS = ("3.11", "3.10", "3.12")  # Those for which its NumPy has wheels.
 
 
@@ -142,7 +144,27 @@ def prometheus(folder):
     build_with_go(folder, PROMETHEUS, "-tags=remove_all_sd")
 
 
-TOOLS = {install.__name__: install for install in (smdebug, seaweedfs, jaeger, prometheus, jaeger_ui)}
+def find_browser():
+    return next(filter(None, map(shutil.which, BROWSERS)), None)
+
+
+def chromium(folder):
+    """A script that starts the machine's own browser. conda-forge has none, so a missing one is Debian's."""
+    if find_browser() is None:
+        if shutil.which("apt-get") is None or os.geteuid() != 0:
+            raise Failure(f"it needs one of {', '.join(BROWSERS)} on the PATH, or apt-get as root")
+        print("Installing chromium with apt-get", flush=True)
+        quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+        run("apt-get", "update", "-qq", env=quiet)
+        run("apt-get", "install", "-qq", "--no-install-recommends", "chromium", "fonts-liberation", env=quiet)
+    script = folder / "bin" / "chromium"
+    script.parent.mkdir(parents=True, exist_ok=True)
+    script.unlink(missing_ok=True)  # Were it a link, writing to it would overwrite the browser.
+    script.write_text(f'#!/bin/sh\nexec {shlex.quote(find_browser())} "$@"\n')
+    script.chmod(0o755)
+
+
+TOOLS = {each.__name__: each for each in (smdebug, seaweedfs, jaeger, prometheus, jaeger_ui, chromium)}
 
 
 def tools(names):
