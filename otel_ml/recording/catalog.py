@@ -22,7 +22,7 @@ from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.lane import CHOSEN, RUN, Lane
 from otel_ml.settings import Settings
 from otel_ml.telemetry import instruments
-from otel_ml.telemetry.step import OPTIMIZER_PREFIX
+from otel_ml.telemetry.step import OPTIMIZER_PREFIX, TRAIN
 from otel_ml.tensors import jax_arrays
 
 MAX_TENSORS = 100_000
@@ -84,14 +84,14 @@ class Catalog:
         )
         self.wants_optimizer = bool(self._patterns or Keys.OPTIMIZER_VARIABLES in self._chosen)
 
-    def lane(self, mode: str) -> Lane:
+    def lane(self, mode: str, ranks: int = 1) -> Lane:
         run_wide = self._settings.save_config.for_mode(mode) if self._settings.save_config else None
         schedules: dict[str, SaveConfigMode | None] = {RUN: run_wide}
         for use in list(self._uses.values()):
             key = use.schedules[mode]
             own = self._own_schedules.get(key)
             schedules.setdefault(key, own.for_mode(mode) if own else None)
-        return Lane(mode, schedules)
+        return Lane(mode, schedules, fingerprinted=ranks > 1 and mode == TRAIN)
 
     def include(
         self,

@@ -12,15 +12,22 @@ from otel_ml.telemetry.step import Step
 # A schedule is named after its collection. These two have names that no collection can have.
 RUN = ""  # The user's `save_interval`, or else the budget's.
 CHOSEN = "\0"  # For what is saved raw with no interval given. The user asked for it, so it is not thinned.
+# Not a schedule, but due beside them: with several ranks, the train steps whose weights are fingerprinted.
+FINGERPRINT = "\0\0"
 
 _EARLY_STEPS = frozenset({0, 2, 10})  # So that a short run shows a trend.
+# Fingerprints go with the summaries. These further ones let a short run show when its ranks drifted apart.
+_EARLY_FINGERPRINTS = frozenset({0, 2, 5, 10, 15, 20, 30, 40, 50, 60, 80, 100, 125, 150, 200, 250, 350})
 _NOT_DUE: frozenset[str] = frozenset()
 
 
 class Lane:
-    def __init__(self, mode: str, schedules: dict[str, SaveConfigMode | None]) -> None:
+    def __init__(
+        self, mode: str, schedules: dict[str, SaveConfigMode | None], fingerprinted: bool = False
+    ) -> None:
         """None stands for the default schedule."""
         self.mode, self._schedules = mode, schedules
+        self._fingerprinted = fingerprinted
         self.paced = schedules[RUN] is None
         self.by_hand = False  # This mode's steps are marked, so they are not looked for.
         self.by_user = False  # And not only for as long as a framework's loop runs.
@@ -58,6 +65,8 @@ class Lane:
         for key, schedule in self._schedules.items():
             strides.append(schedule.save_interval if schedule else self._default_interval(key))
             listed |= set(schedule.save_steps if schedule else (self.first + each for each in _EARLY_STEPS))
+        if self._fingerprinted:
+            listed |= {self.first + each for each in _EARLY_FINGERPRINTS}
         # A step can be due only if it is listed or a multiple of the stride: the hot path's quick test.
         self.stride, self.listed = math.gcd(*strides), frozenset(listed)
         self.quiet_until = 0  # No step from `upcoming` to just below this is due.
@@ -82,9 +91,10 @@ class Lane:
         """The schedules that pick this step."""
         if number % self.stride and number not in self.listed:
             return _NOT_DUE
-        return frozenset(
-            key for key, schedule in self._schedules.items() if self._picks(key, schedule, number)
-        )
+        due = {key for key, schedule in self._schedules.items() if self._picks(key, schedule, number)}
+        if self._fingerprinted and (RUN in due or number - self.first in _EARLY_FINGERPRINTS):
+            due.add(FINGERPRINT)
+        return frozenset(due)
 
     def was_missed(self, key: str, last_read: int | None, number: int) -> bool:
         """Whether a default schedule has had a step due since a tensor was last read."""

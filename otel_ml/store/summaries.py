@@ -1,14 +1,17 @@
 """A step's tensor summaries as frames.
 
-The description lists the tensors' names and shapes. The data is `i64 mode step | i64 global step | i64 time`,
+The description lists the tensors' names and shapes, and what the shards among them are part of.
+The data is `i64 mode step | i64 global step | i64 time`,
 a ROW for each tensor, and then the bucket counts that the rows point into.
 """
 
 from __future__ import annotations
 
 import struct
+import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache
+from types import MappingProxyType
 from typing import NamedTuple
 
 from otel_ml.collections import ModeKeys
@@ -16,6 +19,7 @@ from otel_ml.store import frames
 from otel_ml.store.errors import DamagedData
 from otel_ml.store.index import Shape
 from otel_ml.store.limits import checked_shape, load_json
+from otel_ml.tensors.shards import Shard
 from otel_ml.tensors.summary import MIN_SCALE, Buckets, Summary
 
 STEP = struct.Struct("<3q")
@@ -33,28 +37,54 @@ class Roster(NamedTuple):
 
     rows: dict[str, int]
     shapes: list[Shape | None]
+    shards: dict[str, Shard]
 
 
 def encode(
-    mode: ModeKeys, step: tuple[int, int, int], summaries: Mapping[str, Summary], shapes: Mapping[str, Shape]
+    mode: ModeKeys,
+    step: tuple[int, int, int],
+    summaries: Mapping[str, Summary],
+    shapes: Mapping[str, Shape],
+    shards: Mapping[str, Shard] = MappingProxyType({}),
 ) -> bytes:
     """`step` is the mode's step, the global step and the time."""
     names, encoded = tuple(summaries), []
     for first in range(0, len(names), _TENSORS_PER_FRAME):
         batch = names[first : first + _TENSORS_PER_FRAME]
-        description = _describe(batch, tuple(map(shapes.get, batch)))
+        description = _describe(
+            batch, tuple(map(shapes.get, batch)), tuple(map(shards.get, batch)) if shards else ()
+        )
         data = _encode_rows([summaries[name] for name in batch])
         encoded.append(frames.encode(frames.SUMMARIES, mode, description, STEP.pack(*step), *data))
     return b"".join(encoded)
 
 
 def parse_roster(description: bytes) -> Roster:
-    match load_json(description):
+    match document := load_json(description):
         case {"names": list(names), "shapes": list(shapes)} if all(isinstance(name, str) for name in names):
+            names = list(map(sys.intern, names))  # Each rank has a roster of its own if it has shards.
             rows = {name: row for row, name in enumerate(names)}
             if len(rows) == len(names) == len(shapes):
-                return Roster(rows, [None if shape is None else checked_shape(shape) for shape in shapes])
+                checked = [None if shape is None else checked_shape(shape) for shape in shapes]
+                return Roster(rows, checked, _parse_shards(names, document.get("shards", [])))
     raise DamagedData("summaries without valid names and shapes")
+
+
+def _parse_shards(names: list[str], described: object) -> dict[str, Shard]:
+    if not isinstance(described, list):
+        raise DamagedData("summaries without a valid list of shards")
+    shards = {}
+    for name, fields in zip(names, described, strict=False):
+        match fields:
+            case [whole, str() | None as piece, start, *_]:
+                shards[name] = Shard(
+                    checked_shape(whole), piece, None if start is None else checked_shape(start)
+                )
+            case None:
+                pass
+            case _:
+                raise DamagedData("a shard that does not say what it is part of")
+    return shards
 
 
 def decode(read: Callable[[int, int], bytes], roster: Roster, name: str) -> Summary:
@@ -101,6 +131,8 @@ def _counts(length: int, width: int) -> struct.Struct:
 
 
 @lru_cache(maxsize=32)
-def _describe(names: tuple[str, ...], shapes: tuple[Shape | None, ...]) -> bytes:
+def _describe(
+    names: tuple[str, ...], shapes: tuple[Shape | None, ...], shards: tuple[Shard | None, ...]
+) -> bytes:
     plain = [None if shape is None else [int(size) for size in shape] for shape in shapes]
-    return frames.describe(names=names, shapes=plain)
+    return frames.describe(names=names, shapes=plain, **({"shards": shards} if any(shards) else {}))

@@ -14,6 +14,7 @@ import torch
 from torch.nn import Module
 
 from otel_ml.adapters.pytorch import private
+from otel_ml.adapters.pytorch.replicas import Replicas
 
 Value = TypeVar("Value")
 Named = list[tuple[str, torch.Tensor]]
@@ -75,9 +76,11 @@ class Models:
         self._owners: ByIdentity[bool] = ByIdentity()  # Modules that were seen to get a parameter.
         self._wholes: ByIdentity[weakref.ref[Module]] = ByIdentity()
         self._layer_owners: dict[str, str] = {}
+        self.replicas = Replicas()
 
     def note_child(self, parent: Module, child: Module | None) -> None:
         """From PyTorch's registration hook. It finds the model when only its parts are seen to be called."""
+        self.replicas.note(parent)
         if child is not None and self._parent(child) is None:
             self._parents.set(child, weakref.ref(parent))
 
@@ -85,7 +88,7 @@ class Models:
         self._owners.set(owner, True)
 
     def watch(self, module: Module, name: str | None) -> None:
-        module = unwrapped(module)
+        module = self._unwrapped(module)
         self._watched.set(module, True)
         self._wholes = ByIdentity()
         if name is not None:
@@ -100,7 +103,7 @@ class Models:
         known = self._wholes.get(module)
         whole = known() if known is not None else None
         if whole is None:
-            whole = self._find_whole(unwrapped(module))
+            whole = self._find_whole(self._unwrapped(module))
             self._wholes.set(module, weakref.ref(whole))
         return whole
 
@@ -147,6 +150,12 @@ class Models:
                 name = f"{label}_{name}"
             names[id(layer)] = name or label
         return names | {id(module): names.get(id(unwrapped(module)), label)}
+
+    def _unwrapped(self, module: Module) -> Module:
+        """Noting on the way a DistributedDataParallel that is older than our hooks."""
+        inner = private.compiled_inside(module)
+        self.replicas.note(module if inner is None else inner)
+        return unwrapped(module)
 
     def _trained_twin(self, whole: Module) -> Module | None:
         """It gets the plain name, even if a teacher or a target network of its class runs first."""
