@@ -22,6 +22,16 @@ def bins(summary: Summary) -> tuple[Floats, Floats]:
     return edges.clip(summary.min, summary.max), np.array(counts, np.float64)
 
 
+def even_counts(summary: Summary, width: int) -> Floats:
+    """The counts in so many equal bins from `min` to `max`, which must differ."""
+    edges, counts = bins(summary)
+    unit = max(abs(summary.min), abs(summary.max))
+    with np.errstate(all="ignore"):
+        borders = np.linspace(summary.min / unit, summary.max / unit, width + 1)[1:-1]
+        below = np.interp(borders, edges / unit, np.concatenate([[0], counts.cumsum()]))
+    return np.diff([0, *below, counts.sum()])
+
+
 def _edges(buckets: Buckets, scale: int) -> Floats:
     size = len(buckets.bucket_counts)
     with np.errstate(over="ignore", under="ignore"):

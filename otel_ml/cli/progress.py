@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Callable
 
 _WIDTH = 40
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 10.0
@@ -20,6 +21,11 @@ class Progress:
         if time.monotonic() - self._drawn >= (_TERMINAL_SECONDS if self._terminal else _LOG_SECONDS):
             # The cursor goes back, so that a warning overwrites the bar instead of trailing it.
             self._draw(min(self._done / self._total, 0.99), "\r" if self._terminal else "\n")
+
+    def part(self, amount: int) -> Callable[[float], None]:
+        """For work worth `amount` from here on, which tells what share of it is done."""
+        start = self._done
+        return lambda share: self.advance(start + round(share * amount) - self._done)
 
     def finish(self) -> None:
         self._draw(1.0, "\n")

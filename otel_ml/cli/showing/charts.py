@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from otel_ml.cli.bins import Floats, bins
+from otel_ml.cli.bins import Floats, even_counts
 from otel_ml.tensors import Summary
 
 NOT_FINITE = "!"
@@ -48,12 +48,7 @@ def distribution(summary: Summary, width: int) -> str:
         return ""
     if not summary.min < summary.max:
         return _HEIGHTS[-1].center(width)
-    edges, counts = bins(summary)
-    unit = max(abs(summary.min), abs(summary.max))
-    with np.errstate(all="ignore"):
-        borders = np.linspace(summary.min / unit, summary.max / unit, width + 1)[1:-1]
-        below = np.interp(borders, edges / unit, np.cumsum([0, *counts]))
-    cells = np.diff([0, *below, counts.sum()])
+    cells = even_counts(summary, width)
     return "".join(_height(cell / cells.max()) if cell > 0 else " " for cell in cells)
 
 
