@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import weakref
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -98,3 +99,18 @@ def count_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     ids = first_tensor(args or kwargs) if ids is None else ids
     is_ids = type(ids) is torch.Tensor and ids.dtype in (torch.int64, torch.int32) and ids.ndim == 2
     return ids.numel() if is_ids else 0  # type: ignore[union-attr]
+
+
+def glimpse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[weakref.ref[torch.Tensor]]:
+    """A model's inputs, to be looked at if its loss is not finite. They are freed as early as ever."""
+    if len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:
+        return [weakref.ref(args[0])]
+    return [weakref.ref(each) for each in _tensors((*args, *kwargs.values()), MAX_DEPTH)]
+
+
+def _tensors(values: Iterable[Any], depth: int) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif depth and value is not None:
+            yield from _tensors((child for _, child in children(value)), depth - 1)

@@ -1,8 +1,9 @@
-"""Notes on autograd nodes, which live and die with their graph, and how they are found again from a loss."""
+"""Walks over an autograd graph, and notes on its nodes, which live and die with it."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,3 +32,25 @@ def nearest(losses: list[torch.Tensor], key: str, limit: int) -> tuple[list[tupl
             else:
                 queue.extend((depth + 1, following) for following, _ in node.next_functions)
     return found, not queue
+
+
+def nodes(losses: list[torch.Tensor], limit: int) -> Iterator[Any]:
+    """Each once, and the nearest first."""
+    seen = {loss.grad_fn for loss in losses if is_work(loss.grad_fn)}
+    queue: deque[Any] = deque(seen)
+    while queue and len(seen) < limit:
+        yield (node := queue.popleft())
+        for following, _ in node.next_functions:
+            if following not in seen and is_work(following):
+                seen.add(following)
+                queue.append(following)
+
+
+def is_work(node: Any) -> bool:
+    """It stands for an operation, and not for a parameter or a constant."""
+    return node is not None and type(node).__name__ != "AccumulateGrad"
+
+
+def operation(node: Any) -> str:
+    """Such as `Log`, for `LogBackward0`."""
+    return type(node).__name__.partition("Backward")[0]

@@ -1,0 +1,106 @@
+"""What evidence for diagnosis means in every framework. `store/notes.py` describes the notes themselves."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from otel_ml.recording.lane import RUN
+from otel_ml.telemetry.step import TRAIN, Step
+
+if TYPE_CHECKING:
+    from otel_ml.recording.catalog import Look
+    from otel_ml.recording.recorder import Recorder
+    from otel_ml.recording.run import Run
+
+ORIGIN, UNITS, UPDATES, RECOMPILE, IMPORTANCE = "origin", "units", "updates", "recompile", "importance"
+
+SAMPLE = 512  # Values of each parameter.
+
+# A unit whose value never exceeds this passes on no gradient to speak of. Smooth ones go by their input.
+SILENT = {"relu": 0.0, "relu6": 0.0, "hardswish": -3.0, "gelu": -3.5, "silu": -7.0}
+# The middle of the output's range, and the distance from it at which the slope is 2% of its largest.
+FLAT = {"tanh": (0.0, 0.99), "sigmoid": (0.5, 0.495)}
+_ROWS_BY_AXES = {1: 256, 2: 24}  # Along each axis but the units',
+_ROWS_OTHERWISE = 10  # so that a unit is seen at some hundreds of places.
+
+
+def is_summarised(look: Look) -> bool:
+    """Whether a step may be a summarised train step."""
+    return any(mode == TRAIN and RUN in due for mode, due in look)
+
+
+@contextmanager
+def charged(recorder: Recorder) -> Iterator[None]:
+    """To the budget for summaries, which then spaces them further apart."""
+    started = time.thread_time_ns()
+    try:
+        yield
+    finally:
+        recorder.pipeline.budget.summaries.charge(time.thread_time_ns() - started)
+
+
+def rows_of(shape: Sequence[int | None]) -> tuple[slice, ...]:
+    """An even sample of an activation whose units lie along its last axis."""
+    most = _ROWS_BY_AXES.get(len(shape) - 1, _ROWS_OTHERWISE)
+    return tuple(
+        slice(None, most) if length is None else slice(None, None, max(math.ceil(length / most), 1))
+        for length in shape[:-1]
+    )
+
+
+def describe_units(activation: str, units: int, rows: int, share: float, after: str | None) -> dict[str, Any]:
+    described = {"activation": activation, "units": units, "rows": rows}
+    described["saturated" if activation in FLAT else "dead"] = round(share, 4)
+    return described if after is None else described | {"after": after}
+
+
+@lru_cache(maxsize=256)
+def places(size: int) -> tuple[int, ...]:
+    """`SAMPLE` flat indices, which come round again if there are fewer values.
+
+    Steps of the golden ratio spread evenly, and never keep to a few columns as a fixed stride can.
+    """
+    stride = max(round(size * 0.6180339887), 1)
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    return tuple(index * stride % size for index in range(SAMPLE))
+
+
+class Movement(NamedTuple):
+    """Of one parameter's sample."""
+
+    name: str
+    owned: bool  # By the optimizer whose update this was.
+    change: float  # The norm of that update,
+    size: float  # and of the weights before it.
+    pushed: bool  # Its gradient is not zero.
+    still: bool  # It is as it was at the last summarised step.
+
+
+def note_updates(step: Step, movements: Iterable[Movement]) -> None:
+    pushed = [each for each in movements if each.pushed]
+    if pushed and not step.skipped:
+        ratios = {
+            each.name: float(f"{each.change / each.size:.4g}")
+            for each in pushed
+            if each.owned and each.size > 0 and math.isfinite(each.change / each.size)
+        }
+        step.note(
+            UPDATES,
+            ratios=ratios,
+            unchanged=[each.name for each in pushed if each.still],
+            unowned=[each.name for each in pushed if each.still and not each.owned],
+        )
+
+
+def note_recompile(run: Run, step: Step | None, data: dict[str, Any]) -> None:
+    """On the marked step or on `step`. A step that is compiled whole may not have been seen to begin."""
+    if (step := run.current() or step) is not None:
+        step.note(RECOMPILE, **data)
+    elif (last := run.recorder.last) is not None:
+        run.recorder.note(RECOMPILE, data, last.mode, last.number + 1)

@@ -1,0 +1,101 @@
+"""How far an update moves each parameter, from a fixed sample of its values, on summarised steps."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from otel_ml.adapters import evidence
+from otel_ml.adapters.pytorch import private
+from otel_ml.adapters.pytorch.models import ByIdentity, Named
+from otel_ml.recording.passes import Pass
+from otel_ml.telemetry.step import Step
+from otel_ml.tensors._torch_private import unobserved
+
+if TYPE_CHECKING:
+    from otel_ml.adapters.pytorch.context import Context
+
+
+class _Row(NamedTuple):
+    name: str
+    parameter: torch.Tensor
+    owned: bool
+    before: torch.Tensor
+    after: torch.Tensor
+    gradient: torch.Tensor
+
+
+class Movements:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._places: dict[tuple[int, torch.device], torch.Tensor] = {}
+        self._last: ByIdentity[torch.Tensor] = ByIdentity()  # Each parameter's sample, when last seen.
+
+    def update_begins(self, parameters: Named) -> Callable[[Pass], None]:
+        """Call the result with the step, once the optimizer of these parameters is done."""
+        with evidence.charged(self._context.run.recorder), unobserved():
+            before = [(name, each, self._sample(each)) for name, each in parameters if each.requires_grad]
+        return partial(self._update_ends, before)
+
+    def _update_ends(self, before: list[tuple[str, torch.Tensor, torch.Tensor | None]], step: Pass) -> None:
+        context = self._context
+        with evidence.charged(context.run.recorder), unobserved():
+            rows = [self._row(name, each, sample) for name, each, sample in before if sample is not None]
+            rows += [self._row(name, each, None) for name, each in self._in_no_optimizer(step)]
+            groups = defaultdict(list)
+            for row in filter(None, rows):
+                groups[row.after.device, row.after.dtype].append(row)
+            for group in groups.values():
+                labels = [(row.name, row.owned) for row in group]
+                context.devices.read_list(step, self._measure(group), partial(_store, labels))
+
+    def _in_no_optimizer(self, step: Pass) -> Named:
+        """Something else may yet move them: an update by hand, or an optimizer that keeps master copies."""
+        optimizers = [optimizer for optimizer, _ in self._context.updaters.items()]
+        owned = {id(each) for o in optimizers for group in o.param_groups for each in group["params"]}
+        parameters = self._context.parameters(step.taught or step.models)
+        return [(name, each) for name, each in parameters if each.requires_grad and id(each) not in owned]
+
+    def _row(self, name: str, parameter: torch.Tensor, before: torch.Tensor | None) -> _Row | None:
+        if not parameter.is_leaf or parameter.grad is None or (after := self._sample(parameter)) is None:
+            return None
+        owned, before = before is not None, after if before is None else before
+        gradient = self._sample(parameter.grad)
+        # A sparse gradient may miss the sample, so it counts only if it has moved it.
+        return _Row(name, parameter, owned, before, after, after - before if gradient is None else gradient)
+
+    def _measure(self, rows: list[_Row]) -> torch.Tensor:
+        """For each, the last four fields of a `Movement`."""
+        before, after = torch.stack([row.before for row in rows]), torch.stack([row.after for row in rows])
+        unknown = torch.full_like(rows[0].after, torch.nan)
+        last = torch.stack([self._last_of(row.parameter, unknown) for row in rows])
+        for row in rows:
+            self._last.set(row.parameter, row.after)
+        still = ((last == before) & (before == after)).all(1)
+        pushed = (torch.stack([row.gradient for row in rows]) != 0).any(1)
+        if before.element_size() < 4:
+            before, after = before.float(), after.float()
+        return torch.stack([(after - before).norm(dim=1), before.norm(dim=1), pushed, still], 1)
+
+    def _last_of(self, parameter: torch.Tensor, unknown: torch.Tensor) -> torch.Tensor:
+        last = self._last.get(parameter)
+        alike = last is not None and (last.device, last.dtype) == (unknown.device, unknown.dtype)
+        return last if last is not None and alike else unknown
+
+    def _sample(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        tensor = private.local(tensor)
+        if not private.is_plain(tensor) or not (size := tensor.numel()):
+            return None
+        if (places := self._places.get(key := (size, tensor.device))) is None:
+            places = torch.tensor(evidence.places(size), device="cpu").to(tensor.device, non_blocking=True)
+            self._places[key] = places
+        return tensor.take(places)
+
+
+def _store(labels: list[tuple[str, bool]], step: Step, rows: list[Any]) -> None:
+    pairs = zip(labels, rows, strict=True)
+    evidence.note_updates(step, (evidence.Movement(*label, *row) for label, row in pairs))

@@ -1,0 +1,214 @@
+"""Say where a run's first NaN or Inf came from."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from otel_ml.adapters import evidence
+from otel_ml.adapters.pytorch import graphs, private
+from otel_ml.adapters.pytorch.evidence import culprit
+from otel_ml.adapters.pytorch.evidence.culprit import Cause, Culprit, Health, health
+from otel_ml.adapters.pytorch.evidence.layers import Call, Calls
+from otel_ml.adapters.pytorch.models import ByIdentity, Named
+from otel_ml.recording.loop import Loop
+from otel_ml.recording.passes import Model, Pass
+from otel_ml.telemetry.step import GRADIENT_PREFIX, TRAIN
+from otel_ml.tensors._torch_private import unobserved
+
+if TYPE_CHECKING:
+    from otel_ml.adapters.pytorch.context import Context
+
+Origin = dict[str, Any]
+
+_INPUT = {"where": "input", "subject": "input"}
+_MOST_NODES = 100_000
+
+
+class Origins:
+    """Each model is examined once in training and once outside it. All that follows is a consequence."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.asked_for = context.run.recorder.options.settings.find_origin
+        self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._evaluated: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._versions: ByIdentity[int] = ByIdentity()
+
+    def remember_versions(self, parameters: Named) -> None:
+        """An optimizer changes each equally often, so one that the program has written to stands out."""
+        for _, each in parameters:
+            self._versions.set(each, private.version(each))
+
+    def in_loss(self, loop: Loop, work: Pass, losses: list[torch.Tensor]) -> None:
+        """One of these is not finite, and its graph is still alive."""
+        if not self._is_news(work, self._trained):
+            return
+        with unobserved():
+            loss = next((each for each in losses if health(each)[0] is not Health.FINITE), losses[0])
+            origin = self._in_weights(work) or self._in_graph(work, loss)
+        if origin.get("ago") and loop.done is not None:  # Another optimizer's turn in this very step, maybe.
+            loop.done.note(evidence.ORIGIN, **origin | {"ago": 0})
+        else:
+            work.note(evidence.ORIGIN, **{"ago": 0} | origin)
+
+    def in_evaluation(self, loop: Loop, work: Pass) -> None:
+        """Its loss is not finite, and there is no graph."""
+        if any(each in self._trained for each in work.models) or not self._is_news(work, self._evaluated):
+            return
+        with unobserved():
+            origin = self._in_weights(work) or self._in_constants(work) or self._in_batch()
+        recorder = self._context.run.recorder
+        if origin and origin.get("ago") and self._is_news(work, self._trained):
+            last = recorder.lane(TRAIN).upcoming - (loop.done is None)
+            recorder.note(evidence.ORIGIN, origin | {"ago": 0}, TRAIN, last)
+        elif origin:
+            work.note(evidence.ORIGIN, **origin | {"ago": 0})
+
+    def in_gradients(self, work: Pass) -> None:
+        """They may not be finite, and nothing has clipped or applied them yet."""
+        if work.scaled or any(each in self._trained for each in work.models):
+            return
+        with unobserved():
+            pairs = [(name, each) for name, each in self._parameters(work) if each.grad is not None]
+            bad = [pair for pair in pairs if health(pair[1].grad)[0] is not Health.FINITE]  # type: ignore[arg-type]
+            if bad and self._is_news(work, self._trained):
+                name, parameter = self._nearest_the_loss(bad)
+                work.note(evidence.ORIGIN, ago=0, **_gradient(name, bad), **_counts(parameter.grad))
+
+    def _is_news(self, work: Pass, told: weakref.WeakSet[Any]) -> bool:
+        models: tuple[Model | Origins, ...] = work.models or (self,)
+        is_news = not any(each in told for each in models)
+        told.update(models)
+        return is_news
+
+    def _parameters(self, work: Pass) -> Named:
+        context = self._context
+        optimizers = () if work.models else (optimizer for optimizer, _ in context.updaters.items())
+        named = context.parameters(work.models) + [
+            n for o in optimizers for n in context.models.optimized_by(o)
+        ]
+        return [(name, each) for name, each in named if each.is_leaf]
+
+    def _in_weights(self, work: Pass) -> Origin | None:
+        """Looking at every gradient on every step would cost too much. A bad one shows here a step later."""
+        parameters = self._parameters(work)
+        if not (bad := [pair for pair in parameters if health(pair[1])[0] is Health.SPOILT]):
+            return None
+        name, parameter = self._nearest_the_loss(bad)
+        if self._was_updated(work) and self._came_by_gradient(parameter, parameters):
+            return _gradient(name, bad) | {"ago": 1}
+        return self._weights(work, name, parameter) | {"others": len(bad) - 1}
+
+    def _was_updated(self, work: Pass) -> bool:
+        habits = self._context.habits
+        return habits.by_hand or habits.was_driven(work)
+
+    def _came_by_gradient(self, parameter: torch.Tensor, parameters: Named) -> bool:
+        if not parameter.requires_grad:
+            return False
+        states = (each.state.get(parameter, {}) for each, _ in self._context.updaters.items())
+        tensors = [each for state in states for each in state.values() if isinstance(each, torch.Tensor)]
+        if moments := [each for each in tensors if each.shape == parameter.shape and each.ndim]:
+            return any(health(each)[0] is not Health.FINITE for each in moments)
+        others = [self._writes(each) for _, each in parameters if each is not parameter]
+        return not any(others) or self._writes(parameter) <= max(others)
+
+    def _writes(self, parameter: torch.Tensor) -> int:
+        known = self._versions.get(parameter)
+        return 0 if known is None else private.version(parameter) - known
+
+    def _nearest_the_loss(self, bad: Named) -> tuple[str, torch.Tensor]:
+        """A bad gradient spoils those of all the layers before it."""
+        calls = enumerate(Calls(self._context, 0).all)
+        order = {id(each): index for index, call in calls for each in call.module.parameters(recurse=False)}
+        ran = [pair for pair in bad if id(pair[1]) in order]
+        if not ran:  # Compiled layers are not seen to run, so take them in the order of their making.
+            layer = bad[-1][0].rpartition(".")[0]
+            return next(pair for pair in bad if pair[0].rpartition(".")[0] == layer)
+        return max(ran, key=lambda pair: order[id(pair[1])])
+
+    def _weights(self, work: Pass, name: str, tensor: torch.Tensor) -> Origin:
+        owner = next((path for path, _, each in self._tensors(work) if each is tensor), name)
+        return {"where": "weights", "subject": owner, "tensor": name, **_counts(tensor)}
+
+    def _tensors(self, work: Pass) -> list[tuple[str, str, torch.Tensor]]:
+        """The parameters and buffers of its models, each after its module's name and its own."""
+        models = self._context.models
+        wholes = [models.whole(module) for module, root in self._context.roots.items() if root in work.models]
+        return [
+            (names[id(layer)], f"{names[id(layer)]}.{name}", each)
+            for whole, names in zip(wholes, map(models.layer_names, wholes), strict=True)
+            for layer in whole.modules()
+            for name, each in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
+        ]
+
+    def _in_constants(self, work: Pass) -> Origin | None:
+        """A batch norm in training spoils its own statistics, with what it is given."""
+        for _, name, tensor in self._tensors(work):
+            if health(tensor)[0] is Health.SPOILT and not (work.learns and ".running_" in name):
+                return self._weights(work, name, tensor)
+        return None
+
+    def _batch(self) -> list[torch.Tensor | None]:
+        """None for each part that the program has let go of."""
+        return [reference() for reference in self._context.nesting.batch]
+
+    def _in_batch(self) -> Origin | None:
+        bad = next((each for each in self._batch() if each is not None and culprit.is_bad_data(each)), None)
+        return None if bad is None else _INPUT | _counts(bad)
+
+    def _in_graph(self, work: Pass, loss: torch.Tensor) -> Origin:
+        found, in_batch = culprit.find(loss), self._in_batch()
+        # A model may take NaN for a missing value, so a known culprit stands over the batch.
+        if in_batch and (found is None or found.cause is not Cause.OPERATION):
+            return in_batch | {"batch_finite": False}
+        if found is None:
+            return {"where": "unknown"}
+        origin = self._place(work, found, min(map(private.node_number, graphs.nodes([loss], _MOST_NODES))))
+        if origin["where"] == "input":
+            return origin | _counts(found.tensor) | {"batch_finite": False}
+        if (batch := self._batch()) and all(each is not None for each in batch):
+            origin["batch_finite"] = not in_batch
+        return _counts(found.tensor) | origin
+
+    def _place(self, work: Pass, found: Culprit, first: int) -> Origin:
+        calls = Calls(self._context, first)
+        around = list(calls.around(found.number))
+        inner, before = next(iter(around), None), calls.layer_before(found.number)
+        was_given = found.cause is Cause.CONSTANT and found.tensor is not None and found.tensor.ndim > 0
+        if (was_given or found.cause is Cause.UNSAVED) and (constant := self._in_constants(work)):
+            return constant
+        among_layers = before is not None and next(calls.layers_after(found.number), None) is not None
+        if (inner is None or inner.model is None) and not among_layers:
+            if was_given or (found.cause is Cause.UNSAVED and found.operation == "Sub"):
+                return dict(_INPUT)  # The targets.
+            return {"where": "loss", "subject": inner.name if inner else "loss", "operation": found.operation}
+        if was_given and inner is not None and inner.has_weights and inner.start == first:
+            return self._before_the_graph(calls, around, first)
+        origin = {"where": "module", "operation": found.operation}
+        if before is not None and (inner is None or before.start >= inner.start):
+            origin["after"] = before.name
+        return origin | {"subject": inner.name if inner else before and before.model}
+
+    def _before_the_graph(self, calls: Calls, around: list[Call], first: int) -> Origin:
+        """The first layer that learns was given it, by code that autograd does not follow."""
+        batch = self._batch()
+        if not batch or any(each is None for each in batch):
+            return dict(_INPUT)
+        earlier = [call for call in calls.all if call.end == first and call.model is not None]
+        own = [call for call in earlier if not type(call.module).__module__.startswith("torch.")]
+        frozen = [call for call in earlier if call.has_weights]
+        return {"where": "module", "subject": (own or frozen[::-1] or around[1:] or around)[0].name}
+
+
+def _gradient(name: str, bad: Named) -> Origin:
+    return {"where": "gradient", "subject": GRADIENT_PREFIX + name, "others": len(bad) - 1}
+
+
+def _counts(tensor: torch.Tensor | None) -> Origin:
+    if tensor is None or not private.is_plain(tensor := private.local(tensor.detach())):
+        return {}
+    return {"nan": int(tensor.isnan().sum()), "inf": int(tensor.isinf().sum()), "size": tensor.numel()}
