@@ -78,6 +78,7 @@ def _settings(resolved: Settings, enabled: bool) -> Iterator[tuple[str, dict[str
         "quiet": resolved.quiet,
         "upload_timeout": resolved.upload_timeout,
         "max_series": resolved.max_series,
+        "find_origin": resolved.find_origin,
         "profile_steps": (steps := resolved.profile_steps) and f"{steps[0]}-{steps[-1]}",
     }
     for field, value in values.items():

@@ -26,6 +26,7 @@ _PARSERS: dict[str, Callable[[Given], Any]] = {
     "upload_timeout": values.seconds,
     "max_series": values.interval,
     "profile_steps": values.step_range,
+    "find_origin": values.boolean,
 }
 _ARGUMENTS = (*_PARSERS, "collections", "save_interval", "config")
 _VARIABLES = {
@@ -52,6 +53,7 @@ class Settings:
     upload_timeout: float = 30.0
     max_series: int = 20_000
     profile_steps: range | None = None
+    find_origin: bool = False
     sources: dict[str, str] = field(default_factory=dict, compare=False)
 
 

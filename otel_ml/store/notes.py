@@ -16,6 +16,21 @@ from otel_ml.store.streams import Cursor, Streams
 
 STREAM = "notes"
 
+# The first NaN or Inf of a model, which was at `step - ago`. `where` is "input", "module", "weights",
+# "gradient", "loss" or "unknown", and `subject` names it. If known: `operation`, `after` (the layer before),
+# `tensor`, its counts `nan`, `inf` and `size`, `batch_finite`, and how many `others` of the parameters are hit.
+ORIGIN = "origin"
+# `modules`: by name, its `activation`, `units`, `rows` (values seen of each), `after`, and either `dead` (the
+# share of units that were silent on every row) or `saturated` (the share of values in the flat tails).
+UNITS = "units"
+# Of parameters whose gradient is not zero: `ratios` of an update's norm to the weights', by name; those that
+# are `unchanged` since the last summarised step; and of these, the `unowned`, which are in no optimizer.
+UPDATES = "updates"
+# `compiler` compiled `function` for the `count`th time, in `seconds`. If known: `reason`, and that it `gave_up`.
+RECOMPILE = "recompile"
+# A boosted model's largest `shares` of the total gain, by feature; how many `features` it has, and has `used`.
+IMPORTANCE = "importance"
+
 
 class Note(NamedTuple):
     kind: str

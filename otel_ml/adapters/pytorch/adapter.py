@@ -16,6 +16,7 @@ from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.backward import Backward
 from otel_ml.adapters.pytorch.context import Context
 from otel_ml.adapters.pytorch.data import Waits
+from otel_ml.adapters.pytorch.evidence.recompiles import Recompiles
 from otel_ml.adapters.pytorch.forward import Forward
 from otel_ml.adapters.pytorch.marking import Marking
 from otel_ml.adapters.pytorch.private import tracing
@@ -46,6 +47,7 @@ class PyTorchAdapter(Adapter):
         self._patch_waits()
         self._patch_backward()
         self._patch_optimizers()
+        Recompiles(self.context, self.patches).instrument()
 
     def watch(self, model: Any, name: str | None) -> bool:
         if not isinstance(model, torch.nn.Module):

@@ -12,6 +12,9 @@ from torch.nn.utils.parametrize import ParametrizationList
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.capture import Capture
 from otel_ml.adapters.pytorch.devices import Devices
+from otel_ml.adapters.pytorch.evidence.movement import Movements
+from otel_ml.adapters.pytorch.evidence.origin import Origins
+from otel_ml.adapters.pytorch.evidence.units import Units
 from otel_ml.adapters.pytorch.models import ByIdentity, Models, Named, has_weights, is_loss, unwrapped
 from otel_ml.adapters.pytorch.wrapping import Nesting
 from otel_ml.recording import active
@@ -63,6 +66,7 @@ class Context:
         self.models = Models(self.updaters)
         self.capture = Capture(run.recorder, self.models)
         self.roots: ByIdentity[Root] = ByIdentity()
+        self.origins, self.units, self.movements = Origins(self), Units(self), Movements(self)
 
     def loop(self) -> Loop | None:
         """None where what PyTorch does is no part of a loop of the program's."""

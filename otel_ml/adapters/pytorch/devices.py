@@ -69,7 +69,8 @@ class _Scalar:
     is_scalar: ClassVar[bool] = True
     tensor: torch.Tensor
     event: Any
-    store: Store
+    store: Callable[[Step, Any], None]
+    many: bool = False
 
     def ready(self) -> bool:
         return self.event is not None and bool(self.event.query())
@@ -77,7 +78,7 @@ class _Scalar:
     def finish(self, step: Step) -> None:
         if self.event is not None and not self.event.query():
             self.event.synchronize()
-        self.store(step, float(self.tensor.item()))
+        self.store(step, self.tensor.tolist() if self.many else float(self.tensor.item()))
 
 
 class Devices:
@@ -111,11 +112,24 @@ class Devices:
             tensor = private.local(tensor)
         if on_host(tensor):
             store(step, float(tensor.item()))
-        elif (clock := self._clock_of(tensor.device)) is None:
-            step.wait_for(_Scalar(tensor.detach().clone(), None, store))
+        else:
+            self._read_later(step, tensor, store, many=False)
+
+    def read_list(self, step: Step, tensor: torch.Tensor, store: Callable[[Step, list[Any]], None]) -> None:
+        """Likewise, with the values of a small plain tensor."""
+        if on_host(tensor):
+            store(step, tensor.tolist())
+        else:
+            self._read_later(step, tensor, store, many=True)
+
+    def _read_later(
+        self, step: Step, tensor: torch.Tensor, store: Callable[[Step, Any], None], *, many: bool
+    ) -> None:
+        if (clock := self._clock_of(tensor.device)) is None:
+            step.wait_for(_Scalar(tensor.detach().clone(), None, store, many))
         elif not clock.capturing():
             arriving = tensor.detach().to("cpu", non_blocking=True, copy=True)  # Into pinned memory.
-            step.wait_for(_Scalar(arriving, clock.record(), store))
+            step.wait_for(_Scalar(arriving, clock.record(), store, many))
 
     def accelerators(self) -> list[Accelerator]:
         """Those in use. Only the allocator's own counters are read, so any thread may ask at any time."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable
-from functools import partial
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -193,3 +193,70 @@ def has_more(loader_iterator: Any) -> bool:
         return bool(loader_iterator._num_yielded < len(loader_iterator))
     except Exception:  # The length is the user's sampler's.
         return False
+
+
+# Autograd numbers each thread's nodes as it makes them. Without that, no node is found to be in any module.
+next_node_number: Callable[[], int] = _or_else(torch.autograd, "_get_sequence_nr", 0)
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr() if hasattr(node, "_sequence_nr") else 0
+
+
+def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """What a built-in node keeps for the backward pass, by name.
+
+    Not what is kept through hooks: to unpack a checkpointed tensor would run the model again.
+    """
+    for name in _saved_names(type(node)):
+        try:
+            raw = getattr(node, f"_raw_saved_{name}")
+            if isinstance(raw, tuple) or getattr(raw, "unpack_hook", True) is not None:
+                continue
+            tensor = getattr(node, f"_saved_{name}")
+        except RuntimeError:  # It has been freed, or changed in place.
+            continue
+        if tensor is not None:
+            yield name, tensor
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw_saved_") for name in vars(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_setting(node: Any, name: str) -> object:
+    return getattr(node, f"_saved_{name}", None)
+
+
+_PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """It is dense, holds real floats, and no subclass or transform has a say in what is done to it."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.dtype in _PLAIN_DTYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or _wrapped_by_functorch(tensor))
+    )
+
+
+COMPILER_MODULE = "torch._dynamo.convert_frame"
+
+
+def frame_compiler() -> tuple[object, str] | None:
+    """What Dynamo calls for each function that it has no fitting graph for."""
+    module = sys.modules[COMPILER_MODULE]
+    return (module, "_compile") if hasattr(module, "_compile") else None
+
+
+def compilation(
+    args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception | None
+) -> tuple[CodeType, int, str, bool]:
+    """Of that call, once over: the code, which compilation of it this was, why, and whether Dynamo gave up."""
+    history = _or_else(sys.modules.get("torch._dynamo.utils"), "get_compilation_metrics", ())()
+    reason = getattr(history[-1], "recompile_reason", None) if history else None
+    count = (getattr(kwargs.get("compile_id"), "frame_compile_id", None) or 0) + 1
+    gave_up = "recompile limit" in str(error).lower() or "LimitExceeded" in type(error).__name__
+    return args[0], count, reason or "", gave_up

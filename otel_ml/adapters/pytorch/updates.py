@@ -99,6 +99,7 @@ class Updates:
             )
             context.capture.weights(work, look, parameters, skip=seen)
             context.capture.gradients(work, look, parameters, work.scale, skip=seen)
+        note_movement = context.movements.update_begins(look, parameters) if parameters else None
         self.read_learning_rate(work, optimizer)
         loop.update_starts = context.start(work)
 
@@ -108,6 +109,8 @@ class Updates:
             if isinstance(error, Exception):
                 last.error = type(error).__name__
             step = loop.update_ends(at, updater)
+            if note_movement is not None and error is None:
+                note_movement(step)
             if parameters is not None:
                 self._claim_gradients(step, parameters)
                 if context.run.recorder.catalog.wants_optimizer:

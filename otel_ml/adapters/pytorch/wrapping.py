@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from otel_ml._faults import contain
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.pytorch import private
-from otel_ml.adapters.pytorch.private import tracing
+from otel_ml.adapters.pytorch.private import next_node_number, tracing
 
 if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.forward import Inside
@@ -31,6 +33,11 @@ class Nesting(threading.local):
     inside: Inside | None = None  # The model that is running, if the modules within it are looked at.
     updating = False
     steady: Steady | None = None
+
+    def __init__(self) -> None:
+        # The latest calls of modules: each one's `id`, and autograd's count of nodes before and after it.
+        self.trail: deque[tuple[int, int, int]] = deque(maxlen=4096)
+        self.batch: list[weakref.ref[Any]] = []  # What the latest pass's first model was given.
 
 
 def unseen(action: Callable[..., Any], first: Any, second: Any) -> Any:
@@ -92,9 +99,12 @@ def wrap_module_call(original: Callable[..., Any], reported: Callable[..., Any],
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if tracing() or nesting.mute:
+        if tracing():
             return original(*args, **kwargs)
-        return reported(*args, **kwargs)
+        first = next_node_number()
+        result = original(*args, **kwargs) if nesting.mute else reported(*args, **kwargs)
+        nesting.trail.append((id(args[0]), first, next_node_number()))
+        return result
 
     private.hide_from_dynamo(wrapper, callees_too=False)
     return wrapper
