@@ -54,28 +54,21 @@ class _Taken:
         step.note(notes.FINGERPRINT, roster=key, hashes=spell(hashes))
 
 
-class Fingerprints:
-    def __init__(self, replicas: Replicas) -> None:
-        self._replicas = replicas
-        self._named: set[str] = set()
-
-    def take(self, step: Step, parameters: Named) -> None:
-        if self._replicas.count_apart():
-            return
-        taken = {name for late in step.late if isinstance(late, _Taken) for name in late.roster.names}
-        groups: dict[tuple[int | None, torch.device], dict[str, torch.Tensor]] = {}
-        for name, parameter in parameters:
-            if name not in taken and (own := _whole(parameter)) is not None:
-                groups.setdefault((self._replicas.group_of(parameter), own.device), {})[name] = own
-        with unobserved():
-            for (group, device), members in groups.items():
-                values = list(members.values())
-                if devices.on_host(values[0]):
-                    method, hashes, event = "crc32c", list(map(_hash_on_host, values)), None
-                    step.wait_for(_Taken(Roster(tuple(members), group, method), hashes, event, self._named))
-                else:
-                    found, event = _fetch_later(torch.stack(list(map(hash_on_device, values))), device)
-                    step.wait_for(_Taken(Roster(tuple(members), group, "sums"), found, event, self._named))
+def take(step: Step, parameters: Named, replicas: Replicas, named: set[str]) -> None:
+    taken = {name for late in step.late if isinstance(late, _Taken) for name in late.roster.names}
+    groups: dict[tuple[int | None, torch.device], dict[str, torch.Tensor]] = {}
+    for name, parameter in parameters:
+        if name not in taken and (own := _whole(parameter)) is not None:
+            groups.setdefault((replicas.group_of(parameter), own.device), {})[name] = own
+    with unobserved():
+        for (group, device), members in groups.items():
+            names, values = tuple(members), list(members.values())
+            if devices.on_host(values[0]):
+                late = _Taken(Roster(names, group, "crc32c"), list(map(_hash_on_host, values)), None, named)
+            else:
+                hashes, event = _fetch_later(torch.stack(list(map(hash_on_device, values))), device)
+                late = _Taken(Roster(names, group, "sums"), hashes, event, named)
+            step.wait_for(late)
 
 
 def hash_on_device(tensor: torch.Tensor) -> torch.Tensor:

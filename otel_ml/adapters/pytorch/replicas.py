@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,6 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from otel_ml.adapters.pytorch import private_distributed as private
-from otel_ml.telemetry.step import Step
 
 
 @dataclass
@@ -35,40 +33,30 @@ class Replicas:
 
     def group_of(self, parameter: Any) -> int | None:
         """The first of the ranks that must hold the same values. None if nothing says that any must."""
-        if (found := self._find(parameter)) is not None:
-            return found[1].first
-        return int(parameter.device_mesh.mesh.flatten()[0]) if _is_distributed(parameter) else None
+        if (group := self._find(parameter)) is not None:
+            return group.first
+        return int(parameter.device_mesh.mesh.flatten()[0]) if is_distributed(parameter) else None
 
     def is_copy(self, parameter: Any) -> bool:
         """Whether an earlier rank has the same values."""
-        found = self._find(parameter)
-        return (found is not None and not (found[1].is_first or found[1].bypassed)) or _is_copy(parameter)
+        group = self._find(parameter)
+        return (group is not None and not (group.is_first or group.bypassed)) or _is_copy(parameter)
 
     def count_apart(self) -> bool:
         """With uneven inputs some ranks take fewer steps, so one number stands for different moments."""
         return any(map(private.joins, list(self._wrappers)))
 
-    def label(self, step: Step, named: Iterable[tuple[str, Any, Any]], *, trained: bool) -> None:
-        """Say which readings are copies. Each name comes with its tensor, and the parameter that it is of."""
-        from otel_ml.tensors.shards import shard_of
-
-        for wrapper, group in list(self._wrappers.items()) if trained else ():
+    def note_training(self) -> None:
+        for wrapper, group in list(self._wrappers.items()):
             if group is not None:
                 group.bypassed = not private.has_run(wrapper)
-        for name, tensor, parameter in named:
-            if (reading := step.readings.get(name)) is None or reading.by_hand:
-                continue
-            if _is_distributed(tensor):  # What was read may have been made from its local part.
-                reading.shard = shard_of(tensor)
-            if _is_copy(tensor) if _is_distributed(tensor) else self.is_copy(parameter):
-                reading.replica, reading.raw = True, None
 
-    def _find(self, parameter: Any) -> tuple[Any, _Group] | None:
+    def _find(self, parameter: Any) -> _Group | None:
         for wrapper, group in list(self._wrappers.items()):
             if group is None and (group := _describe(wrapper)) is not None:
                 self._wrappers[wrapper] = group
             if group is not None and id(parameter) in group.parameters and private.averages(wrapper):
-                return wrapper, group
+                return group
         return None
 
 
@@ -82,12 +70,12 @@ def _describe(wrapper: Any) -> _Group | None:
         return None
 
 
-def _is_distributed(tensor: Any) -> bool:
+def is_distributed(tensor: Any) -> bool:
     return type(tensor) not in (torch.Tensor, torch.nn.Parameter) and hasattr(tensor, "device_mesh")
 
 
 def _is_copy(tensor: Any) -> bool:
-    if not _is_distributed(tensor):
+    if not is_distributed(tensor):
         return False
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
     return any(at and placement.is_replicate() for placement, at in places)
