@@ -4,30 +4,49 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from otel_ml.recording import active
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Wrapper = Callable[..., Any]
 Scope = AbstractContextManager[object]
-Scopes = Callable[[], tuple[Scope, Scope]]  # For a generator's whole life, and for each turn that it runs.
+
+
+class GeneratorScopes(NamedTuple):
+    whole: Scope = nullcontext()  # From its first turn to its end.
+    turn: Scope = nullcontext()  # Each time that it runs.
+    yielded: Callable[[], None] = lambda: None
+
+
+Scopes = Callable[[tuple[Any, ...], dict[str, Any]], GeneratorScopes]  # Is given the call's arguments.
 
 
 def around_whole(function: Function, make: Callable[[], Scope]) -> Function:
     """A generator is inside one step from its first item to its end, but its consumer is not."""
 
-    def scopes() -> tuple[Scope, Scope]:
+    def scopes(*arguments: object) -> GeneratorScopes:
         step = _StepOfGenerator(make())
-        return step, step.turn
+        return GeneratorScopes(step, step.turn)
 
     return _decorated(function, make, scopes)
 
 
 def around_each_turn(function: Function, scope: Scope) -> Function:
     """A generator is inside the scope each time that it runs."""
-    return _decorated(function, lambda: scope, lambda: (nullcontext(), scope))
+    return _decorated(function, lambda: scope, lambda *arguments: GeneratorScopes(turn=scope))
+
+
+def delegating(model: Function, target: Wrapper) -> Function:
+    """Calls `target`, and is of the kind and signature of `model`."""
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await target(*args, **kwargs)
+
+    return like(model, target, coroutine, *resumable(target, lambda *arguments: GeneratorScopes()))
 
 
 class _Turn:
@@ -70,8 +89,32 @@ def _decorated(function: Function, make: Callable[[], Scope], scopes: Scopes) ->
         with make():
             return await function(*args, **kwargs)
 
+    return like(function, plain, coroutine, *resumable(function, scopes))
+
+
+def like(
+    function: Function, plain: Wrapper, coroutine: Wrapper, generator: Wrapper, async_generator: Wrapper
+) -> Function:
+    """The wrapper of the function's kind, under its name and signature."""
+    routine = inspect.isroutine(function)
+    called = function if routine or isinstance(function, functools.partial) else type(function).__call__
+    wrapper = plain
+    if inspect.iscoroutinefunction(called):
+        wrapper = coroutine
+    elif inspect.isgeneratorfunction(called):
+        wrapper = generator
+    elif inspect.isasyncgenfunction(called):
+        wrapper = async_generator
+    # An object's fields are its state, of which a copy would go stale.
+    wraps = functools.wraps(function, updated=functools.WRAPPER_UPDATES if routine else ())
+    return cast(Function, wraps(wrapper))
+
+
+def resumable(function: Wrapper, scopes: Scopes) -> tuple[Wrapper, Wrapper]:
+    """Wrappers for `function`, should it be a generator or an async one."""
+
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        inner, (whole, turn) = function(*args, **kwargs), scopes()
+        inner, (whole, turn, yielded) = function(*args, **kwargs), scopes(args, kwargs)
         resume, sent = inner.send, None
         with whole:
             while True:
@@ -80,6 +123,7 @@ def _decorated(function: Function, make: Callable[[], Scope], scopes: Scopes) ->
                         item = resume(sent)
                     except StopIteration as stop:
                         return stop.value
+                yielded()
                 try:
                     resume, sent = inner.send, (yield item)
                 except GeneratorExit:
@@ -90,8 +134,8 @@ def _decorated(function: Function, make: Callable[[], Scope], scopes: Scopes) ->
                     resume, sent = inner.throw, thrown
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        inner, (whole, turn) = function(*args, **kwargs), scopes()
-        resume, sent = inner.asend, None
+        inner, (whole, turn, yielded) = function(*args, **kwargs), scopes(args, kwargs)
+        resume, sent = functools.partial(_first_turn, inner), None
         with whole:
             while True:
                 with turn:
@@ -99,6 +143,7 @@ def _decorated(function: Function, make: Callable[[], Scope], scopes: Scopes) ->
                         item = await resume(sent)
                     except StopAsyncIteration:
                         return
+                yielded()
                 try:
                     resume, sent = inner.asend, (yield item)
                 except GeneratorExit:
@@ -108,11 +153,14 @@ def _decorated(function: Function, make: Callable[[], Scope], scopes: Scopes) ->
                 except BaseException as thrown:
                     resume, sent = inner.athrow, thrown
 
-    wrapper: Callable[..., Any] = plain
-    if inspect.iscoroutinefunction(function):
-        wrapper = coroutine
-    elif inspect.isgeneratorfunction(function):
-        wrapper = generator
-    elif inspect.isasyncgenfunction(function):
-        wrapper = async_generator
-    return cast(Function, functools.wraps(function)(wrapper))
+    return generator, async_generator
+
+
+def _first_turn(inner: AsyncGenerator[Any, Any], sent: Any) -> Any:
+    """Hide it from the event loop, which at its end would close it while its wrapper is doing so too."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda generator: None)
+    try:
+        return inner.asend(sent)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)

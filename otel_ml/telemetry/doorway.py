@@ -1,7 +1,8 @@
-"""The span that is current while a step runs, so that the application's spans nest under the step."""
+"""The span that is current while a step or component runs, so that the application's spans nest under it."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,42 +12,32 @@ from otel_ml._faults import contain
 
 
 def _passed_on(name: str) -> Any:
-    def method(self: Doorway, *arguments: Any, **options: Any) -> Any:
+    def method(self: Passage, *arguments: Any, **options: Any) -> Any:
         return getattr(self.target(), name)(*arguments, **options)
 
     return method
 
 
-class Doorway(trace.Span):
-    """Leads to the span that `find` gives; and while that gives none, to the one that was current before.
+class Passage(trace.Span):
+    """Leads to the span that `find` gives, which is thus begun only if somebody asks for it."""
 
-    So a step's span is begun only if somebody asks for it. And since nothing marks the end of a loop that
-    we only watch, a doorway that is left standing does no harm.
-    """
+    outer: trace.Span = trace.INVALID_SPAN  # Where it leads while `find` gives none.
 
     def __init__(self, find: Callable[[], trace.Span | None]) -> None:
-        self.outer, self.find = trace.get_current_span(), find
-        self._finding = False
-        self._before = context.get_current()
-        self._during = trace.set_span_in_context(self, self._before)
-        context.attach(self._during)
-
-    def leave(self) -> None:
-        """Not by a token: the application's blocks may have begun or ended in between."""
-        if context.get_current() is self._during:
-            context.attach(self._before)
+        self.find = find
+        self._finding: set[int] = set()  # Threads
 
     def target(self) -> trace.Span:
-        if self._finding:  # A span processor asks, as the step's span is begun.
+        if (thread := threading.get_ident()) in self._finding:  # A span processor asks, as the span is begun.
             return self.outer
-        self._finding = True
+        self._finding.add(thread)
         try:
             return self.find() or self.outer
         except Exception as error:
-            contain(error, "beginning a step's span")
+            contain(error, "beginning a span")
             return self.outer
         finally:
-            self._finding = False
+            self._finding.discard(thread)
 
     def end(self, end_time: int | None = None) -> None:
         self.outer.end(end_time)  # Whoever ends the current span means their own.
@@ -67,10 +58,29 @@ class Doorway(trace.Span):
     record_exception = _passed_on("record_exception")
 
 
+class Doorway(Passage):
+    """A step's passage, which makes itself current, and otherwise leads to the span that was before.
+
+    Since nothing marks the end of a loop that we only watch, a doorway that is left standing does no harm.
+    """
+
+    def __init__(self, find: Callable[[], trace.Span | None]) -> None:
+        super().__init__(find)
+        self.outer = trace.get_current_span()
+        self._before = context.get_current()
+        self._during = trace.set_span_in_context(self, self._before)
+        context.attach(self._during)
+
+    def leave(self) -> None:
+        """Not by a token: the application's blocks may have begun or ended in between."""
+        if context.get_current() is self._during:
+            context.attach(self._before)
+
+
 def calling_span() -> trace.SpanContext | None:
     """The application's span that is current."""
     span = trace.get_current_span()
-    while isinstance(span, Doorway):
+    while isinstance(span, Passage):
         span = span.outer
     found = span.get_span_context()
     return found if found.is_valid else None

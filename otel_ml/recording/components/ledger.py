@@ -1,0 +1,181 @@
+"""A run's components: their series, and the batches in which their calls are counted."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from array import array
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from otel_ml._faults import contain, warn_once
+from otel_ml.recording.components.calls import BATCH, Call
+from otel_ml.recording.components.declaring import Component
+from otel_ml.telemetry.step import PREDICT
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+
+    from otel_ml.recording.components.totals import Totals
+    from otel_ml.recording.components.tracing import Tracing
+    from otel_ml.recording.recorder import Recorder
+    from otel_ml.store.components import ComponentStats
+    from otel_ml.telemetry.aggregation import Example
+
+MAX_SERIES = 500
+OVERFLOW = Component("overflow")
+_MOST_WAITING = 16 * BATCH  # Calls of one series, before a caller waits for its turn to count them.
+
+
+class Series:
+    """The calls of one component, in one pipeline and mode, that have yet to be counted."""
+
+    def __init__(self, ledger: Ledger, component: Component, pipeline: str, mode: str) -> None:
+        self.ledger, self.component = ledger, component
+        self.pipeline, self.name, self.mode = pipeline, component.name, mode
+        self.stages: dict[str, Series] = {}  # What is called inside it, by the component's key.
+        self.durations = array("q")
+        self.first_items = array("q")
+        self.notable: list[tuple[int, str | None, Example | None]] = []  # Failed, or with a span.
+
+        # For `Tracing`, where it is a pipeline.
+        self.skip = 0  # Calls to go until it is asked again.
+        self.slow = sys.maxsize
+        # The context of the latest call that was not kept, the one to run the next in, and if it was silent.
+        self.surroundings: tuple[Any, Any, bool] = (None, None, False)
+
+
+class Ledger:
+    """Thread-safe. It imports nothing heavy until a component is called."""
+
+    context: Callable[[], Context]
+    attach: Callable[[Context], object]
+    tracing: Tracing
+    _totals: Totals
+    last_stats: ClassVar[list[ComponentStats]] = []  # Of the run that ended last.
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.pipelines: dict[str, Series] = {}  # By the component's key.
+        self.in_use = self.closed = False
+        self._recorder = recorder
+        self._series: dict[tuple[str, str, str, str | None], Series] = {}
+        self._lock = threading.RLock()
+        self._counting = False
+        _ledgers.add(self)
+
+    def find(self, component: Component, outer: Series | None) -> Series:
+        if not self.in_use:
+            self._start()
+        mode = component.mode or (PREDICT if outer is None else outer.mode)
+        pipeline = component.name if outer is None else outer.pipeline
+        key = pipeline, component.name, mode, component.histogram
+        with self._lock:
+            if key not in self._series and len(self._series) >= MAX_SERIES:
+                return self._overflow(component, mode)
+            series = self._series[key] = self._series.get(key) or Series(self, component, pipeline, mode)
+        known = self.pipelines if outer is None else outer.stages
+        if len(known) < 2 * MAX_SERIES:
+            known[component.key] = series
+        if component.buckets != series.component.buckets:
+            warn_once(("buckets", key), f"{component.name!r} has two lists of buckets, and keeps the first")
+        return series
+
+    def finish(self, call: Call, error: BaseException | None) -> None:
+        """The end of a call that needs more than its time noted."""
+        if self.closed:  # Its run has ended, or is that of the process that this one was forked from.
+            return
+        series, took, example = call.series, call.end - call.start, None
+        if isinstance(error, Exception) and not isinstance(error, StopIteration | StopAsyncIteration):
+            call.error = type(error).__name__
+        try:
+            if call.at_end is not None:
+                call.at_end()
+            example = self.tracing.leave(call)
+        except Exception as ours:
+            contain(ours, "ending a component's call")
+        if call.first_item:
+            series.first_items.append(call.first_item - call.start)
+        if call.error is None and example is None:
+            series.durations.append(took)
+        else:
+            series.notable.append((took, call.error, example))
+        if (waiting := len(series.durations) + 8 * len(series.notable)) >= BATCH:
+            self.relieve(waiting)
+
+    def relieve(self, waiting: int) -> None:
+        """Count on the caller's thread, unless another is at work: a request should not queue behind it."""
+        if not self.closed and self._recorder.lock.acquire(blocking=waiting >= _MOST_WAITING):
+            try:
+                self._count()
+            finally:
+                self._recorder.lock.release()
+
+    def drain(self) -> None:
+        """Count every finished call, and store the totals."""
+        if self.in_use and not self.closed:
+            with self._recorder.lock:
+                self._count()
+                self._totals.store()
+
+    def stats(self) -> list[ComponentStats]:
+        if not self.in_use:
+            return []
+        with self._recorder.lock:
+            if not self.closed:
+                self._count()
+            return self._totals.stats()
+
+    def close(self) -> None:
+        self.drain()
+        self.closed = True
+        Ledger.last_stats = self.stats()
+
+    def _start(self) -> None:
+        from otel_ml.recording.components.totals import Totals
+        from otel_ml.recording.components.tracing import Tracing
+        from otel_ml.telemetry.private import context_access
+
+        with self._recorder.lock:
+            if not self.in_use:
+                self._recorder.pipeline.begin()
+                self.context, self.attach = context_access()
+                self.tracing, self._totals = Tracing(self, self._recorder), Totals(self._recorder.pipeline)
+                self.in_use = True
+
+    def _overflow(self, component: Component, mode: str) -> Series:
+        key = OVERFLOW.name, OVERFLOW.name, mode, OVERFLOW.histogram
+        if key not in self._series:
+            self._series[key] = Series(self, OVERFLOW, OVERFLOW.name, mode)
+            warn_once(
+                "components",
+                f"there are over {MAX_SERIES} components, so {component.name!r} and later ones count as "
+                f"{OVERFLOW.name!r}. A component's name should not be built from a request",
+            )
+        return self._series[key]
+
+    def _count(self) -> None:
+        if self._counting:  # The garbage collector has ended a stream meanwhile.
+            return
+        self._counting = True
+        try:
+            counted = self._totals.count(list(self._series.values()))
+            self.tracing.hand_over(counted)
+        except Exception as error:
+            contain(error, "counting components' calls")
+        finally:
+            self._counting = False
+
+
+_ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """The calls that the child inherits, open or finished, are its parent's to report."""
+    for ledger in list(_ledgers):
+        ledger.closed = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

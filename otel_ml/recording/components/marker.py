@@ -1,0 +1,148 @@
+"""`component`: mark a stage of a pipeline by hand."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, overload
+
+from otel_ml.collections import ModeKeys
+from otel_ml.recording import active
+from otel_ml.recording.components.calls import Call, begin, end, innermost
+from otel_ml.recording.components.declaring import DURATION, Component
+from otel_ml.recording.components.scopes import timed
+from otel_ml.recording.decorating import delegating
+from otel_ml.telemetry.step import TRAIN
+
+__all__ = ["component"]
+
+Marked = TypeVar("Marked", bound=Callable[..., Any])
+
+_USES = ("__call__", "predict", "predict_proba", "transform", "generate")
+_FITS = ("fit", "fit_transform", "partial_fit")
+
+
+class ComponentMarker:
+    """What `component` returns. One may be entered from several threads or tasks at once."""
+
+    __slots__ = ("_component", "_entered", "_named")
+
+    def __init__(self, component: Component, named: bool = True) -> None:
+        self._component, self._named = component, named
+        self._entered: dict[Call, None] = {}
+
+    def __enter__(self) -> None:
+        if not self._named:
+            raise ValueError('as a context manager, a component needs a name: component("tokenize")')
+        if (call := begin(self._component)) is not None:
+            self._entered[call] = None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if entered := self._entered:
+            call = innermost()
+            while call is not None and call not in entered:
+                call = call.outer
+            # A generator may be closed by a task other than the one that ran it.
+            call = call or next(reversed(list(entered)), None)
+            if call is not None and entered.pop(call, False) is None:
+                end(call, error)
+
+    async def __aenter__(self) -> None:
+        self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def __call__(self, marked: Marked) -> Marked:
+        declared = self._component
+        if not (callable(marked) or isinstance(marked, classmethod)):
+            raise TypeError(f"component takes a function or a class, not {marked!r:.80}")
+        if not self._named:
+            declared = Component(_name_of(marked), declared.buckets, declared.histogram, declared.mode)
+        if isinstance(marked, type):
+            _mark_class(declared, marked)
+            return marked
+        return timed(declared, marked)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ComponentMarker, (self._component, self._named)
+
+
+@overload
+def component(
+    name: str | None = None,
+    buckets: Iterable[float] | None = None,
+    *,
+    histogram: str = DURATION,
+    mode: ModeKeys | str | None = None,
+) -> ComponentMarker: ...
+@overload
+def component(
+    name: Marked,
+    buckets: Iterable[float] | None = None,
+    *,
+    histogram: str = DURATION,
+    mode: ModeKeys | str | None = None,
+) -> Marked: ...
+def component(name: Any = None, buckets: Any = None, *, histogram: Any = DURATION, mode: Any = None) -> Any:
+    """Time a stage of a pipeline: as a decorator of a function, class or generator, or as a context manager.
+
+    Components nest, and the outermost names the pipeline. Every call counts in `ml.component.duration`.
+
+    Args:
+        name: By default, that of the function or class.
+        buckets: The histogram's upper bounds, in seconds and in rising order.
+        histogram: The name of a further histogram to count the calls in, which then has the `buckets`.
+        mode: "train", "eval" or "predict". By default that of the component or step around it, or "predict".
+
+    Raises:
+        ValueError: It names the argument and what that allows.
+    """
+    if name.__class__ is str and buckets is None and mode is None and histogram is DURATION:
+        compiling = active.compiling is not None and active.compiling()
+        return ComponentMarker(_UNSEEN if compiling else _plainly_named(name))
+    if name is None or callable(name) or isinstance(name, classmethod):
+        marker = ComponentMarker(Component("unnamed", buckets, histogram, mode), named=False)
+        return marker if name is None else marker(name)
+    return ComponentMarker(Component(name, buckets, histogram, mode))
+
+
+_UNSEEN = Component("compiled")  # Any will do, since none acts while a compiler traces the program.
+_plainly_named = functools.lru_cache(maxsize=1000)(Component)
+
+
+def _name_of(marked: Any) -> str:
+    """`Model.predict` for a method, so that two classes' stay apart."""
+    while isinstance(marked, functools.partial):
+        marked = marked.func
+    if isinstance(marked, type):
+        return marked.__name__
+    name = getattr(marked, "__qualname__", None)
+    return name.rpartition("<locals>.")[2] if isinstance(name, str) else type(marked).__name__
+
+
+def _mark_class(declared: Component, kind: type) -> None:
+    """The class stays the same object, so its instances pickle and pass `isinstance` as before."""
+    methods = {name: _method(kind, name) for name in (*_USES, *_FITS)}
+    if not any(methods[name] for name in _USES):
+        methods |= {name: _method(kind, name) for name in vars(kind) if not name.startswith("_")}
+    if not any(methods.values()):
+        raise TypeError(f"component finds nothing to time in {kind.__name__}: it has no public method")
+    for name, method in methods.items():
+        if method is not None:
+            function = method if name in vars(kind) else delegating(method, _inherited(kind, name))
+            own = declared.in_mode(TRAIN) if name in _FITS else declared
+            setattr(kind, name, timed(own, function, once=True))
+
+
+def _method(kind: type, name: str) -> Any:
+    """Not one that a descriptor guards, which may be there for some instances only."""
+    found = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
+    own_descriptor = name in vars(kind) and isinstance(found, staticmethod | classmethod) and name in _USES
+    return found if inspect.isfunction(found) or own_descriptor else None
+
+
+def _inherited(kind: Any, name: str) -> Callable[..., Any]:
+    """Looked up at each call: a subclass may have other bases, and an adapter may patch this one."""
+    return lambda self, /, *args, **kwargs: getattr(super(kind, self), name)(*args, **kwargs)

@@ -1,0 +1,40 @@
+"""A step that begins inside a component is part of that one's trace, unless it trains."""
+
+from __future__ import annotations
+
+import threading
+from functools import partial
+from typing import TYPE_CHECKING
+
+from otel_ml.recording.components.calls import current
+
+if TYPE_CHECKING:
+    from otel_ml.recording.loop import Loop
+    from otel_ml.recording.passes import Pass
+    from otel_ml.telemetry.step import Step
+
+
+def adopt(step: Step) -> None:
+    """Its `caller` has been set, if the application has a span open."""
+    if (call := current()) is None:
+        return
+    if step.caller is None and call.kept and call.span is not None:
+        step.caller = call.span.get_span_context()
+    sampled = step.caller is not None and step.caller.trace_flags.sampled
+    step.nests, step.has_values = sampled and call.series.ledger.tracing.has_room(call), True
+
+
+def adopt_pass(work: Pass, loop: Loop) -> None:
+    if (call := current()) is not None:
+        adopt(work)
+        call.at_end, call.notable = partial(_settle, work, loop, threading.get_ident()), True
+
+
+def _settle(work: Pass, loop: Loop, thread: int) -> None:
+    """Otherwise a service's step would wait for the next request, and take in that one's other models."""
+    if loop.work is not work or not work.worked or thread != threading.get_ident():
+        return
+    if work.learns or loop.pending or loop.habits.trained or loop.habits.updaters:
+        work.sealed = not work.fed and not work.learns  # A loss or a backward pass may yet follow.
+    else:
+        loop.flush()

@@ -1,0 +1,97 @@
+"""Components' statistics as text, 80 columns wide: for `print_stats`, the end of a run and `otel-ml show`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, TextIO
+
+from otel_ml._faults import printable
+from otel_ml._text import duration, percent
+
+if TYPE_CHECKING:
+    from otel_ml.store.components import ComponentStats
+    from otel_ml.tensors import Summary
+
+WIDTH = 80
+_CELLS = 16
+_HEIGHTS = "▁▂▃▄▅▆▇█"
+_IN_ASCII = str.maketrans(_HEIGHTS + "µ", "_.:-=+*#u")
+_COLUMNS = ("calls", "errors", "p50", "p95", "p99", "share")
+
+Row = tuple[str, Sequence[str], str]  # A name, its figures and its histogram.
+
+
+def lines(
+    rows: Sequence[ComponentStats], limit: int | None = None, indent: str = "", stream: TextIO | None = None
+) -> list[str]:
+    """A table for each mode, of rows in the order of `merged`. They hold only what `stream` can encode."""
+    shown = rows if limit is None or len(rows) <= limit + 1 else rows[:limit]
+    body: list[Row] = []
+    for mode, group in groupby(shown, lambda row: row.mode):
+        body += _of_mode(mode, list(group))
+    text = _aligned(body, indent) if body else []
+    if len(shown) < len(rows):
+        text.append(f"{indent}  and {len(rows) - len(shown):,} more")
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    if _HEIGHTS.encode(encoding, "ignore").decode(encoding) != _HEIGHTS:
+        return [
+            line.translate(_IN_ASCII).encode(encoding, "backslashreplace").decode(encoding) for line in text
+        ]
+    return text
+
+
+def _of_mode(mode: str, rows: list[ComponentStats]) -> list[Row]:
+    """The histograms share one logarithmic axis, whose ends are in the heading."""
+    times = [each for row in rows for each in (row.duration, row.first_item) if each.count]
+    least, most = min(each.min for each in times), max(each.max for each in times)
+    low, high = _time(least), _time(most)
+    found: list[Row] = [(f"Components ({mode})", _COLUMNS, f"{low} {high.rjust(_CELLS - len(low) - 1)}")]
+    named = None
+    for row in rows:
+        if row.pipeline != named and not row.is_pipeline:  # It is still running, or is of another mode.
+            found.append((f"  {row.pipeline}", (), ""))
+        named, indent = row.pipeline, "  " if row.is_pipeline else "    "
+        share = "" if row.share is None else percent(row.share)
+        figures = (f"{row.count:,}", f"{row.errors:,}", *_percentiles(row.duration), share)
+        found.append((indent + row.name, figures, _histogram(row.duration, least, most)))
+        if (first := row.first_item).count:
+            figures = (f"{first.count:,}", "", *_percentiles(first), "")
+            found.append((f"{indent}  (first item)", figures, _histogram(first, least, most)))
+    return found
+
+
+def _percentiles(summary: Summary) -> list[str]:
+    return [_time(summary.quantile(q)) for q in (0.5, 0.95, 0.99)]
+
+
+def _time(seconds: float) -> str:
+    return duration(seconds) if seconds >= 9.95e-6 else f"{seconds * 1e6:.1f} µs"
+
+
+def _histogram(summary: Summary, least: float, most: float) -> str:
+    """Only a cell that has no calls is blank."""
+    cells, (offset, counts) = [0] * _CELLS, summary.positive
+    span = math.log2(most / least) or 1
+    for index, count in enumerate(counts, offset):
+        middle = min(max(2 ** ((index + 0.5) / 2**summary.scale), summary.min), summary.max)
+        cells[min(int(math.log2(middle / least) / span * _CELLS), _CELLS - 1)] += count
+    return "".join(_HEIGHTS[round(cell / max(cells) * 7)] if cell else " " for cell in cells)
+
+
+def _aligned(rows: list[Row], indent: str) -> list[str]:
+    widths = [
+        max(len(figures[column]) for _, figures, _ in rows if figures) for column in range(len(_COLUMNS))
+    ]
+    names = [indent + printable(name) for name, _, _ in rows]
+    room = min(max(map(len, names)), WIDTH - sum(widths) - len(widths) - 2 - _CELLS)
+    text = []
+    for name, (_, figures, histogram) in zip(names, rows, strict=True):
+        if len(name) > room or not figures:  # It gets a line to itself.
+            text.append(name if len(name) <= WIDTH else name[: WIDTH - 3] + "...")
+            name = ""
+        if figures:
+            cells = " ".join(cell.rjust(width) for cell, width in zip(figures, widths, strict=True))
+            text.append(f"{name.ljust(room)} {cells}  {histogram}".rstrip())
+    return text

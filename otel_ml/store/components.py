@@ -1,0 +1,172 @@
+"""Components' statistics. Each process keeps its totals in one small file, which it replaces as they grow.
+
+So they are exact however many spans were sampled out or pruned, and a service's folder does not grow by them.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from otel_ml.store import layout
+from otel_ml.store.errors import DamagedData
+from otel_ml.store.limits import MAX_JSON_BYTES, load_json
+from otel_ml.store.watch import DAMAGE
+from otel_ml.tensors.summary import EMPTY, SCALE, Buckets, Summary, merge
+
+if TYPE_CHECKING:
+    from otel_ml.store.run import Run
+
+MODES = ("predict", "eval", "train")  # In the order in which they are shown.
+
+_FILE = re.compile(r"([^/]+)/components-[0-9a-f]+\.json")
+_WIDEST = 64 << SCALE  # No bucket of a duration lies farther from one second.
+
+
+class ComponentStats(NamedTuple):
+    """The calls of one component, in one pipeline and mode. Times are in seconds."""
+
+    pipeline: str
+    name: str
+    mode: str
+    errors: int = 0
+    duration: Summary = EMPTY
+    first_item: Summary = EMPTY  # How long its streams took to yield something.
+    share: float | None = None  # Of its pipeline's time. Calls that overlap can take more than all of it.
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.name == self.pipeline
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.duration.count
+
+    @property
+    def sum(self) -> float:
+        return self.duration.mean * self.count if self.count else 0.0
+
+    @property
+    def p50(self) -> float:
+        return self.duration.quantile(0.5)
+
+    @property
+    def p95(self) -> float:
+        return self.duration.quantile(0.95)
+
+    @property
+    def p99(self) -> float:
+        return self.duration.quantile(0.99)
+
+    @property
+    def max(self) -> float:
+        return self.duration.max
+
+    def __repr__(self) -> str:
+        fields = ("pipeline", "name", "mode", "count", "errors")
+        shown = [f"{key}={getattr(self, key)!r}" for key in fields]
+        shown += [f"{key}={getattr(self, key):.3g}" for key in ("p50", "p95", "p99")]
+        return f"ComponentStats({', '.join(shown)})"
+
+
+def together(rows: Iterable[ComponentStats]) -> ComponentStats:
+    """Their calls as one, under the first's names."""
+    rows = list(rows)
+    return rows[0]._replace(
+        errors=sum(row.errors for row in rows),
+        duration=merge(row.duration for row in rows),
+        first_item=merge(row.first_item for row in rows),
+    )
+
+
+def merged(rows: Iterable[ComponentStats]) -> list[ComponentStats]:
+    """One for each pipeline, name and mode, with its share. Stages follow their pipeline, slowest first."""
+    groups: dict[tuple[str, str, str], list[ComponentStats]] = {}
+    for row in rows:
+        groups.setdefault((row.pipeline, row.name, row.mode), []).append(row)
+    joined = [group[0] if len(group) == 1 else together(group) for group in groups.values()]
+    whole = {(row.pipeline, row.mode): row.sum for row in joined if row.is_pipeline}
+
+    def place(row: ComponentStats) -> tuple[Any, ...]:
+        total = whole.get((row.pipeline, row.mode), 0)
+        return MODES.index(row.mode), -total, row.pipeline, not row.is_pipeline, -row.sum, row.name
+
+    return [
+        row._replace(share=row.sum / total if (total := whole.get((row.pipeline, row.mode))) else None)
+        for row in sorted(joined, key=place)
+    ]
+
+
+def file_of(worker: str, token: str) -> str:
+    """A worker that is named after its process id may have the name of an earlier one, but not its token."""
+    return f"{layout.WORKERS}/{worker}/components-{token}.json"
+
+
+def encode(rows: Iterable[ComponentStats]) -> bytes:
+    listed = [
+        {
+            **{key: getattr(row, key) for key in ("pipeline", "name", "mode", "errors")},
+            **{key: _plain(each) for key in ("duration", "first_item") if (each := getattr(row, key)).count},
+        }
+        for row in rows
+    ]
+    return json.dumps({"components": listed}, separators=(",", ":")).encode()
+
+
+def decode(data: bytes) -> list[ComponentStats]:
+    try:
+        return [_row(**fields) for fields in load_json(data)["components"]]
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        raise DamagedData(f"not the statistics of components ({error})") from None
+
+
+def read(run: Run, worker: str | None = None) -> list[ComponentStats]:
+    """Those of one worker, or of all together."""
+    stored = run._stored
+    stored.check_worker(worker)
+    source, rows = stored.source, []
+    names = [
+        f"{layout.WORKERS}/{match[0]}"
+        for match in map(_FILE.fullmatch, sorted(source.folder.files(layout.WORKERS, 2)))
+        if match and worker in (None, layout.decode_worker(match[1]))
+    ]
+    for name, data in zip(names, source.folder.read_each(names, MAX_JSON_BYTES), strict=True):
+        try:
+            if isinstance(data, Exception):
+                raise data
+            rows += decode(data)
+        except DAMAGE as error:
+            source.damaged(name, error)
+    return merged(rows)
+
+
+def _plain(summary: Summary) -> dict[str, Any]:
+    figures = {key: getattr(summary, key) for key in ("min", "max", "mean", "std")}
+    return {**figures, "offset": summary.positive.offset, "counts": list(summary.positive.bucket_counts)}
+
+
+def _row(
+    pipeline: str, name: str, mode: str, errors: int, duration: Any, first_item: Any = None, **later: object
+) -> ComponentStats:
+    if not (isinstance(pipeline, str) and isinstance(name, str) and mode in MODES and _is_count(errors)):
+        raise ValueError("a name, mode or count is impossible")
+    first = EMPTY if first_item is None else _summary(first_item)
+    return ComponentStats(pipeline, name, mode, errors, _summary(duration), first)
+
+
+def _summary(fields: Any) -> Summary:
+    least, most, mean, std = figures = [float(fields[key]) for key in ("min", "max", "mean", "std")]
+    offset, counts = fields["offset"], tuple(fields["counts"])
+    placed = type(offset) is int and -_WIDEST < offset < _WIDEST - len(counts)
+    timed = 0 < least <= most and all(0 <= each < 2**64 for each in figures)
+    if not (placed and timed and all(map(_is_count, counts)) and (count := sum(counts))):
+        raise ValueError("a histogram is impossible")
+    l2 = math.sqrt(count) * math.hypot(mean, std)
+    return Summary(count, least, most, mean, std, l2, 0, 0, 0, SCALE, Buckets(offset, counts), Buckets())
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
