@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from otel_ml.adapters.session import *  # noqa: F403
     from otel_ml.collections import *  # noqa: F403
     from otel_ml.recording.api import *  # noqa: F403
+    from otel_ml.recording.components.marker import *  # noqa: F403
+    from otel_ml.recording.components.statistics import *  # noqa: F403
     from otel_ml.recording.iterating import *  # noqa: F403
     from otel_ml.settings import SettingError as SettingError
     from otel_ml.store.errors import *  # noqa: F403
@@ -25,6 +27,8 @@ _EXPORTS = {
     "adapters.session": "init shutdown watch callback get_collections",
     "recording.api": "step phase save_scalar save_tensor",
     "recording.iterating": "steps",
+    "recording.components.marker": "component",
+    "recording.components.statistics": "stats print_stats",
     "tensors": "summarize Summary",
     "settings": "SettingError",
     "collections": """

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from otel_ml.recording import verdicts
+from otel_ml.recording.components.steps import adopt_pass
 from otel_ml.recording.passes import Model, Pass, Source, Updater, joined
 from otel_ml.recording.places import Places
 from otel_ml.telemetry.stamps import BACKWARD, CHECKPOINT, DATA, FORWARD, OPTIMIZER, PAUSE
@@ -279,6 +280,8 @@ class Loop(Places):
             self.recorder.look_for_providers()
         if self.recorder.nesting is not None:
             work.caller = self.recorder.nesting.calling_span()
+        if self.recorder.components.in_use and self._host is None:
+            adopt_pass(work, self)
         if not self.updating:
             if self.pending:
                 self._check_pending()

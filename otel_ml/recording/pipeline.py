@@ -14,6 +14,7 @@ from otel_ml._faults import warn_once
 from otel_ml.recording import measuring
 from otel_ml.recording.budget import Budget
 from otel_ml.recording.catalog import Catalog
+from otel_ml.recording.components.steps import follow_components
 from otel_ml.recording.folder import Folder
 from otel_ml.recording.lane import Lane
 from otel_ml.recording.picking import Picker, telling_steps
@@ -70,9 +71,7 @@ class Pipeline:
         notes: list[Note],
         hyperparameters: Mapping[str, Any],
     ) -> None:
-        if self.folder is not None and not self._recorded:  # Not sooner, or a heartbeat would make it.
-            self.destinations.add_folder(self.folder.writer, self.folder.outbox)
-        self._recorded = True
+        self.begin()
         detailed = [
             step for lane, batch in batches.items() for step in self._process_mode(lane.mode, batch, notes)
         ]
@@ -90,11 +89,18 @@ class Pipeline:
                 self.folder.write_hyperparameters(hyperparameters)
         self.destinations.publish((self.budget.summaries if summarised else self.budget.points).charge)
 
+    def begin(self) -> None:
+        """There is something to record."""
+        if self.folder is not None and not self._recorded:  # Not sooner, or a heartbeat would make it.
+            self.destinations.add_folder(self.folder.writer, self.folder.outbox)
+        self._recorded = True
+
     def picks_ahead(self, mode: str, number: int) -> bool:
         return self._picker(mode).ahead(number)
 
     def send(self) -> None:
-        if (activity := self._recorder.program.activity()) is not None:
+        recorder = self._recorder
+        if (activity := recorder.program.activity() or recorder.components.activity()) is not None:
             self._send(activity)
 
     def close(self) -> None:
@@ -108,6 +114,7 @@ class Pipeline:
             self.folder.close()
         if self._recorded and self._identity.first and not self._settings.quiet:
             outcome = Outcome(self.ended_on, *self.destinations.deliveries(), sum(self._drops().values()))
+            outcome = outcome._replace(components=self._recorder.components.stats())
             if self.folder is not None and self.folder.written:
                 writer = self.folder.writer
                 outcome = outcome._replace(folder=writer.location, left_in=writer.left_in)
@@ -130,7 +137,7 @@ class Pipeline:
 
         picker = self._picker(mode)
         picker.observe(block)
-        traced = picker.traced(block)
+        traced = follow_components(picker.traced(block), block, notable)
         if certain := [step.number for step in notable if step.live or step.events]:
             traced |= np.isin(block.steps, certain)
         if (profiled := self._recorder.profiled) is not None and profiled.mode == mode:

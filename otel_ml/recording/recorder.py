@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from otel_ml._faults import contain
+from otel_ml.recording.components.ledger import Ledger
 from otel_ml.recording.lane import RUN, Lane
 from otel_ml.recording.options import Options
 from otel_ml.telemetry.rows import pack
@@ -63,6 +64,7 @@ class Recorder:
     def __init__(self, options: Options, program: Program) -> None:
         self.options, self.program = options, program
         self.lanes: dict[str, Lane] = {}
+        self.components = Ledger(self)
         self.last: Step | None = None
         self.hyperparameters: dict[str, Any] = dict(options.settings.hyperparameters)
         self.watchers: list[Watcher] = []
@@ -185,6 +187,7 @@ class Recorder:
     def drain(self) -> None:
         """Process every finished step, on the calling thread: another would cost the same CPU and more."""
         with self.lock:
+            self.components.drain()
             batches = {lane: lane.finished[:] for lane in list(self.lanes.values()) if lane.finished}
             for lane, batch in batches.items():
                 del lane.finished[: len(batch)]  # Other threads may have appended meanwhile.
@@ -239,6 +242,7 @@ class Recorder:
             self.drain()
         finally:
             with self.lock:
+                self.components.close()
                 self._stopped.set()
                 if self._pipeline is not None:
                     self._pipeline.close()

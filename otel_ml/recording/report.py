@@ -13,7 +13,9 @@ import numpy as np
 
 from otel_ml import _text
 from otel_ml._faults import printable, warn_once
+from otel_ml.recording.components import table
 from otel_ml.recording.measuring import Due
+from otel_ml.store.components import ComponentStats
 from otel_ml.store.table import StepBlock
 from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, TRAIN, Step
 
@@ -30,6 +32,7 @@ class Outcome(NamedTuple):
     dropped: int = 0
     folder: str | None = None
     left_in: str | None = None  # The folder that holds what did not get to `folder`.
+    components: Sequence[ComponentStats] = ()
 
 
 class Tally:
@@ -72,7 +75,7 @@ class Tally:
                 "  steps  ", ", ".join(f"{self._steps[m]:,} {m} ({each[m]} each)" for m in modes)
             )
             lines += _wrapped("  time   ", self._time_spent(TRAIN if TRAIN in modes else modes[0]))
-        return lines + _whereabouts(outcome)
+        return lines + table.at_exit(outcome.components) + _whereabouts(outcome)
 
     def _verdict(self, error: str | None) -> str:
         if error is None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from otel_ml._faults import warn_once
 from otel_ml.collections import Collection
 from otel_ml.recording import active
+from otel_ml.recording.components.steps import adopt
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.loops import Loops
 from otel_ml.recording.options import Options
@@ -51,6 +52,7 @@ class MarkedStep(Step):
 class Run:
     def __init__(self, options: Options) -> None:
         self.recorder = Recorder(options, self)
+        self.components = self.recorder.components
         self.loops = Loops(self.recorder)
         self.profiling = Profiling(self.recorder, self._likely_frameworks)
         self.closed = False
@@ -100,6 +102,8 @@ class Run:
         if recorder.nesting is not None:
             step.mode = mode
             recorder.nesting.enter_step(step, lane.upcoming)
+        if self.components.in_use:
+            adopt(step)
         if iterating:
             step.mode, step.iterating, step.fetching = mode, True, True
         elif lane.number(step):

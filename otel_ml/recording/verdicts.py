@@ -17,7 +17,7 @@ def ends_pass(work: Pass, model: Model, *, graph: bool, learns: bool) -> bool:
         return True
     if work.learns and not learns:
         return False  # A target network, between the forward and the backward pass.
-    return to_training or model in work.models or (work.scored and not work.graph)
+    return to_training or work.sealed or model in work.models or (work.scored and not work.graph)
 
 
 def is_certain(work: Pass, habits: Habits) -> bool:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
-from opentelemetry.trace import Span, SpanContext
+from opentelemetry.trace import NoOpTracer, Span, SpanContext, Tracer
 
 from otel_ml._faults import warn_once
 from otel_ml.store.launch import Identity
@@ -49,7 +49,7 @@ class _Collect(SpanProcessor):
 
 
 class Destinations:
-    """Not thread-safe, but for `begin_live`."""
+    """Not thread-safe, but for `begin_live` and `tracer`."""
 
     def __init__(
         self,
@@ -72,10 +72,12 @@ class Destinations:
             warn_once(name, f"{problem}; it is ignored")
         with limits.only_good():
             own_provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
+            bare_provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
+        self._bare_tracer = Replayer(bare_provider, identity, epoch).tracer
         own_provider.add_span_processor(self._collected)
         self._replayer = Replayer(own_provider, identity, epoch)
-        self._common = {names.RUN_ID: identity.run_id, names.RANK: identity.rank}
-        self._points = PointMeter(views, self._common, time.time_ns(), max_series)
+        self.common: dict[str, Any] = {names.RUN_ID: identity.run_id, names.RANK: identity.rank}
+        self._points = PointMeter(views, self.common, time.time_ns(), max_series)
 
         self._application: dict[Signal, Outbox] = {}
         self._application_tracer: Replayer | None = None
@@ -163,6 +165,17 @@ class Destinations:
                 self.abandon_live(step.live[1:], step.end)
         return [root.get_span_context() for root in roots]
 
+    @property
+    def tracer(self) -> Tracer:
+        """For spans that their maker ends, and then gives to `add_spans`."""
+        if self._application_tracer is not None:
+            return self._application_tracer.tracer
+        return self._bare_tracer if self._of("traces") else NoOpTracer()
+
+    def add_spans(self, spans: list[ReadableSpan]) -> None:
+        for channel in self._of("traces"):
+            channel.add(spans, None)
+
     def publish(self, charge: Charge | None) -> None:
         """Pass on what the meters were given."""
         points = self._points.take_points()
@@ -243,7 +256,7 @@ class Destinations:
         else:
             private.tame()
             self._views.adopt(private.views_of(provider))
-            self._application_meter = ApplicationMeter(provider, self._common, outbox, self._max_series)
+            self._application_meter = ApplicationMeter(provider, self.common, outbox, self._max_series)
 
     def _add_stock(self, signal: Signal, only: str | None) -> None:
         for name in variables.exporter_names(signal):

@@ -22,12 +22,18 @@ class Instrument(NamedTuple):
     description: str
     keys: tuple[str, ...]  # Its attributes, beside the run and the rank.
     open_ended: bool = False  # The user's names are among their values, so its series count toward the cap.
+    bounds: tuple[float, ...] = DURATION_BOUNDS  # Of a duration's buckets.
 
 
 STEP_DURATION = Instrument("duration", names.STEP_DURATION, "s", "Duration of a step.", (names.MODE,))
 PHASE_DURATION = Instrument(
     "duration", names.PHASE_DURATION, "s", "Time that a step spent in a phase.", (names.MODE, names.PHASE)
 )
+_COMPONENT = (names.COMPONENT_NAME, names.PIPELINE_NAME, names.MODE)  # They have a cap of their own.
+COMPONENT_DURATION = Instrument(
+    "duration", names.COMPONENT_DURATION, "s", "Duration of a call.", (*_COMPONENT, names.ERROR_TYPE)
+)
+FIRST_ITEM = Instrument("duration", names.FIRST_ITEM, "s", "Time until a stream's first item.", _COMPONENT)
 STEP_NUMBER = Instrument(
     "gauge", names.STEP_NUMBER, "", "The step of the points at this time.", (names.MODE,)
 )

@@ -21,11 +21,15 @@ SIGNAL = "ml.signal"
 PROFILE_FILE = "ml.profile.file"
 DEVICE = "ml.device"
 MEMORY_STATE = "ml.memory.state"
+COMPONENT_NAME = "ml.component.name"
+PIPELINE_NAME = "ml.pipeline.name"
 ERROR_TYPE = "error.type"
 
 # Metrics
 STEP_DURATION = "ml.step.duration"
 PHASE_DURATION = "ml.phase.duration"
+COMPONENT_DURATION = "ml.component.duration"
+FIRST_ITEM = "ml.component.time_to_first_item"  # Also an attribute of a stream's span.
 STEP_NUMBER = "ml.step.number"
 STEP_AGE = "ml.step.age"
 LOSS = "ml.loss"  # Also an attribute of a step's span.

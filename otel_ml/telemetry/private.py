@@ -104,6 +104,14 @@ def uninstrumented() -> Iterator[None]:
         context.detach(token)
 
 
+def context_access() -> tuple[Callable[[], context.Context], Callable[[context.Context], object]]:
+    """`get_current` and `attach`, without the Python calls that would double a component's cost."""
+    variable = getattr(getattr(context, "_RUNTIME_CONTEXT", None), "_current_context", None)
+    if isinstance(variable, ContextVar) and variable.get() is context.get_current():
+        return variable.get, variable.set
+    return context.get_current, context.attach
+
+
 def wrap_grpc_call(exporter: Any, wrap: Callable[[Any], Any]) -> None:
     stub = getattr(exporter, "_client", None)
     if stub is not None and hasattr(stub, "Export"):

@@ -16,7 +16,7 @@ from otel_ml._version import __version__
 from otel_ml.store.launch import Identity
 from otel_ml.telemetry import names, private
 from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, Interval, intervals, rank
-from otel_ml.telemetry.step import BATCH_SIZE, LOSS, PREDICT, Step
+from otel_ml.telemetry.step import BATCH_SIZE, EVAL, LOSS, PREDICT, Step
 
 MAX_CHILDREN = 256
 _NO_PARENT = Context()
@@ -40,8 +40,8 @@ class Replayer:
     """Beginning a span exports nothing, so it can be done on the program's thread and the rest on another."""
 
     def __init__(self, provider: trace.TracerProvider, identity: Identity, epoch: int) -> None:
-        self._tracer = provider.get_tracer(names.SCOPE, __version__)
-        private.set_id_generator(self._tracer, _Ids())
+        self.tracer = provider.get_tracer(names.SCOPE, __version__)
+        private.set_id_generator(self.tracer, _Ids())
         self._identity = identity
         self._epoch = epoch
         self.attempt = 1  # In the run folder. Where a run id is reused, nothing else may tell launches apart.
@@ -49,13 +49,13 @@ class Replayer:
     def begin(self, step: Step, *, sure: bool = True) -> trace.Span:
         """A step that is not `sure` of its mode and number gets a trace that is certainly its own."""
         parent, links = _NO_PARENT, []
-        if step.caller is not None and step.mode == PREDICT:
+        if step.caller is not None and (step.mode == PREDICT or (step.mode == EVAL and step.nests)):
             parent = trace.set_span_in_context(trace.NonRecordingSpan(step.caller), _NO_PARENT)
         elif step.caller is not None:
             links = [trace.Link(step.caller)]
         token = _trace_id.set(self._derived_trace_id(step) if sure else 0)
         try:
-            return self._tracer.start_span(
+            return self.tracer.start_span(
                 names.step_span(step.mode),
                 parent,
                 attributes=self._attributes(step),
@@ -115,7 +115,7 @@ class Replayer:
             while phase.end > enclosing[-1][0]:
                 enclosing.pop()
             name = PHASE_NAMES[phase.code]
-            span = self._tracer.start_span(
+            span = self.tracer.start_span(
                 name, enclosing[-1][1], attributes={names.PHASE: name}, start_time=phase.start + self._epoch
             )
             span.end(phase.end + self._epoch)

@@ -85,7 +85,8 @@ class Step:
     scaled = False  # A loss scaler was in use, so non-finite gradients are an overflow.
     device_times: dict[int, int] | None = None  # When the accelerator reached each stamp's time.
     profile: str | None = None  # The file that has its profile.
-    caller: SpanContext | None = None  # The application's span that was current.
+    caller: SpanContext | None = None  # The application's span that was current, or a component's.
+    nests: bool | None = None  # If it began inside a component: whether that one's trace has a place for it.
 
     def __init__(self, start: int) -> None:
         self.start = start

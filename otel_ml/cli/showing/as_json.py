@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from otel_ml.cli.contents import Contents
-from otel_ml.cli.showing import figures
+from otel_ml.cli.showing import components, figures
 
 
 def render(contents: Contents) -> str:
@@ -21,7 +21,7 @@ def render(contents: Contents) -> str:
         "workers": contents.workers,
         "collections": contents.collections,
         "modes": {mode.name.lower(): _mode(figures.of_mode(contents, mode)) for mode in contents.modes},
-        "components": {},
+        "components": components.as_json(contents),
         "scalars": {name: _scalar(by_mode) for name, by_mode in scalars.items()},
     }
     return json.dumps(_strict(overview), indent=2, allow_nan=False)
