@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from otel_ml.recording.components.marker import *  # noqa: F403
     from otel_ml.recording.components.statistics import *  # noqa: F403
     from otel_ml.recording.iterating import *  # noqa: F403
+    from otel_ml.recording.numbering import *  # noqa: F403
     from otel_ml.settings import SettingError as SettingError
     from otel_ml.store.errors import *  # noqa: F403
     from otel_ml.store.files import *  # noqa: F403
@@ -27,6 +28,7 @@ _EXPORTS = {
     "adapters.session": "init shutdown watch callback get_collections",
     "recording.api": "step phase save_scalar save_tensor",
     "recording.iterating": "steps",
+    "recording.numbering": "set_step",
     "recording.components.marker": "component",
     "recording.components.statistics": "stats print_stats",
     "tensors": "summarize Summary",

@@ -30,7 +30,7 @@ class Driver:
 
     def resume_at(self, mode: str, number: int) -> None:
         """Number the next step as the framework does, unless that number has been used."""
-        self._run.recorder.lane(mode).skip_to(number)
+        self._run.recorder.skip_to(mode, number)
 
     def begin(self, mode: str) -> MarkedStep | None:
         """It starts where the last one ended, so that no time goes missing. None once the run has ended."""

@@ -249,6 +249,20 @@ class Loop(Places):
         self._resolve_held(amid_training=False)
         self._emit_done()
 
+    def unnumbered(self, mode: str) -> int:
+        """How many steps of `mode` are over, and only wait for what comes next."""
+        if mode != TRAIN:
+            return len(self._held)
+        return (self.done is not None) + (len(self.pending) if self.habits.by_hand else 0)
+
+    def number_finished(self, mode: str) -> None:
+        """Those, before the count jumps."""
+        self._emit_done()
+        if mode != TRAIN:
+            self._resolve_held(amid_training=False)
+        elif self.habits.by_hand:
+            self._emit_pending()
+
     def hand_over(self, mode: str) -> Pass | None:
         """A step is being marked by hand. Returns what led up to it since the last, for it to take in."""
         lead = [self._between] if self._between is not None else []

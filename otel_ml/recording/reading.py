@@ -13,6 +13,7 @@ from otel_ml.recording import containers
 from otel_ml.recording.catalog import Use
 from otel_ml.telemetry.step import Reading, Step
 from otel_ml.tensors import jax_arrays
+from otel_ml.tensors.shards import shard_of
 
 
 @dataclass
@@ -122,7 +123,7 @@ def _read_one(name: str, array: Any, wish: _Wish) -> Reading | None:
     if seen := tensors.glance(array, summary=wish.summary, values=wish.raw):
         reading = Reading(name, wish.uses, seen.shape, seen.summary, seen.values)
     elif tensors.has_data(array):
-        reading = Reading(name, wish.uses, tensors.shape_of(array), shard=tensors.is_shard(array))
+        reading = Reading(name, wish.uses, tensors.shape_of(array), shard=shard_of(array))
         try:
             reading.raw = tensors.to_numpy(array) if wish.raw else None
         except ValueError as error:

@@ -14,6 +14,7 @@ from otel_ml._faults import contain
 from otel_ml.recording.components.ledger import Ledger
 from otel_ml.recording.lane import RUN, Lane
 from otel_ml.recording.options import Options
+from otel_ml.recording.waits import Waits
 from otel_ml.telemetry.rows import pack
 from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import TRAIN, Afterthought, Reading, Step
@@ -76,6 +77,8 @@ class Recorder:
         self._pipeline: Pipeline | None = None
         self._take_global_number = itertools.count().__next__  # The run folder numbers all modes together.
         self._reserved: int | None = None
+        self._resumed: dict[str, int] = {}
+        self.waits = Waits()
         self._waiting: deque[Step] = deque()
         self._notes: deque[Note] = deque(maxlen=BATCH)
         self.lock = threading.RLock()
@@ -96,7 +99,21 @@ class Recorder:
         return self.pipeline.catalog
 
     def lane(self, mode: str) -> Lane:
-        return self.lanes.get(mode) or self.lanes.setdefault(mode, self.catalog.lane(mode))
+        return self.lanes.get(mode) or self.lanes.setdefault(mode, self.catalog.lane(mode, self.ranks))
+
+    @property
+    def ranks(self) -> int:
+        return self.options.origin.identity().world_size
+
+    def skip_to(self, mode: str, number: int) -> None:
+        """Number the next step so, unless that has been used. It wakes nothing: the rank may be unknown."""
+        if not self.awake:
+            self._resumed[mode] = number
+        elif number > (lane := self.lane(mode)).upcoming:
+            lane.skip_to(number)
+            if mode == TRAIN:
+                self._take_global_number = itertools.count(max(self._take_global_number(), number)).__next__
+                self._reserved = None
 
     def wanted(self, named: Iterable[tuple[str, Any, str]], look: Look) -> list[Found]:
         """Of tensors with their names and home collections, those that are due, as `read` takes them."""
@@ -132,7 +149,8 @@ class Recorder:
         self.program.catch_up()
         afterthought = Afterthought(now(), self.last)
         if self.last is None:
-            afterthought.due = self.lane(TRAIN).due(0)
+            afterthought.number = self.lane(TRAIN).first
+            afterthought.due = self.lane(TRAIN).due(afterthought.number)
             if self._reserved is None:
                 self._reserved = self._take_global_number()
             afterthought.global_number = self._reserved
@@ -154,6 +172,8 @@ class Recorder:
             self.file_afterthought(afterthought)
 
     def finish(self, step: Step) -> None:
+        if self.waits.ended:
+            self.waits.lay_over(step)
         if step.has_values or step.due or step.error or step.caller or not step.number or self._waiting:
             self._finish_notable(step)
             return
@@ -168,7 +188,7 @@ class Recorder:
         lane = self.lanes[step.mode]
         if step.counts:
             self.last = step
-            reserved = self._reserved if step.mode == TRAIN and not step.number else None
+            reserved = self._reserved if step.mode == TRAIN and step.number == lane.first else None
             step.global_number = self._take_global_number() if reserved is None else reserved
         if step.late or self._waiting:
             self._waiting.append(step)
@@ -285,6 +305,8 @@ class Recorder:
         if pipeline.folder is not None:
             self._take_global_number = itertools.count(pipeline.folder.writer.first_free_step).__next__
         self._pipeline = pipeline
+        for mode, number in self._resumed.items():
+            self.skip_to(mode, number)
         self.look_for_providers()
         ticker = threading.Thread(target=self._tick, args=(pipeline,), name="otel-ml ticker", daemon=True)
         with suppress(RuntimeError):  # No thread can start while the interpreter exits.

@@ -15,7 +15,7 @@ from otel_ml.recording.options import Options
 from otel_ml.recording.passes import Pass, Source
 from otel_ml.recording.profiling import Marker, Profiling
 from otel_ml.recording.recorder import Activity, Recorder
-from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, innermost_open, now
+from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, WAIT, innermost_open, now
 from otel_ml.telemetry.step import Afterthought, Step
 
 if TYPE_CHECKING:
@@ -280,6 +280,10 @@ class Run:
 
     def activity(self) -> Activity | None:
         """Called from another thread. None while no step has begun."""
+        found = self._activity()
+        return found._replace(phase=PHASE_NAMES[WAIT]) if found and self.recorder.waits.under_way else found
+
+    def _activity(self) -> Activity | None:
         step, last = self._newest, self.recorder.last
         last_end = 0 if last is None else last.end
         if step is not None and not step.end:

@@ -19,6 +19,7 @@ _PARSERS: dict[str, Callable[[Given], Any]] = {
     "out_dir": values.out_dir,
     "run_id": values.run_id,
     "include_regex": values.regexes,
+    "include_workers": values.workers,
     "trace_interval": values.interval,
     "hyperparameters": hyperparameters,
     "disabled_adapters": values.adapters,
@@ -44,6 +45,7 @@ class Settings:
     run_id: str | None = None
     collections: tuple[Collection, ...] = ()
     include_regex: tuple[str, ...] = ()
+    include_workers: str = "one"
     save_config: SaveConfig | None = None
     reduction_config: ReductionConfig | None = None
     trace_interval: int | None = None

@@ -88,6 +88,12 @@ def names(given: Given) -> list[str]:
     return [name(item) for item in items(given)]
 
 
+def workers(given: Given) -> str:
+    if (word := str(given.value).strip().lower()) not in ("one", "all"):
+        raise given.refuse("one or all")
+    return word
+
+
 def adapters(given: Given) -> frozenset[str]:
     return frozenset(adapter.lower() for adapter in names(given))
 

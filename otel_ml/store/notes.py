@@ -16,6 +16,12 @@ from otel_ml.store.streams import Cursor, Streams
 
 STREAM = "notes"
 
+# Parameters that are fingerprinted together, once: `key`, `names`, the hash's `method`, and `group`, which is
+# the first of the ranks that must hold the same values, or null. Read both with `fingerprints.compare`.
+ROSTER = "roster"
+# The weights as a train step began: a `roster`'s key, and `hashes`, eight hex digits for each of its names.
+FINGERPRINT = "fingerprint"
+
 # The first NaN or Inf of a model, which was at `step - ago`. `where` is "input", "module", "weights",
 # "gradient", "loss" or "unknown", and `subject` names it. If known: `operation`, `after` (the layer before),
 # `tensor`, its counts `nan`, `inf` and `size`, `batch_finite`, and how many `others` of the parameters are hit.

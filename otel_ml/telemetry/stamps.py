@@ -19,13 +19,13 @@ now = time.perf_counter_ns
 PAUSE = 0
 # Phases that an adapter saw. Those marked by hand get their own codes, and outrank these.
 DATA, FORWARD, BACKWARD, OPTIMIZER, CHECKPOINT = range(1, 6)
+WAIT = 6  # For other ranks. It ranks with those marked by hand, so it is taken out of any phase around it.
 OTHER = "other"
 
 MAX_PHASES = 256
 MAX_STAMPS = 16_384  # Past this, a step keeps its phases' totals but not each occurrence.
 
-PHASE_NAMES = ["", "data", "forward", "backward", "optimizer", "checkpoint"]
-_FIRST_BY_HAND = len(PHASE_NAMES)
+PHASE_NAMES = ["", "data", "forward", "backward", "optimizer", "checkpoint", "wait"]
 _codes: dict[str, int] = {}
 _lock = threading.Lock()
 
@@ -85,7 +85,7 @@ def intervals(stamps: list[int], start: int, end: int) -> list[Interval]:
 
 def rank(code: int) -> int:
     """Where phases overlap, the time goes to the highest rank, and within it to the innermost."""
-    return 2 if code == PAUSE else int(code >= _FIRST_BY_HAND)
+    return 2 if code == PAUSE else int(code >= WAIT)
 
 
 def totals(phases: list[Interval]) -> dict[int, int]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Span, SpanContext
 
     from otel_ml.tensors import Summary
+    from otel_ml.tensors.shards import Shard
 
 TRAIN, EVAL, PREDICT = "train", "eval", "predict"
 
@@ -48,7 +49,8 @@ class Reading:
     summary: Summary | None = None
     raw: npt.NDArray[Any] | None = None
     reductions: dict[str, float] | None = None
-    shard: bool = False
+    shard: Shard | None = None
+    replica: bool = False  # Another rank has the same values, and it is that one that exports them.
     by_hand: bool = False  # From `save_tensor`.
     settled: bool = False  # A later reading in the same step does not replace it.
     unclaimed: bool = False  # A gradient that waits for its optimizer, and is dropped if that never acts.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -77,16 +76,13 @@ def _phase_columns(flat: Column, offsets: Column, lengths: Column) -> dict[int, 
         if len(candidates) < _WORTH_A_MATRIX:
             break
         pattern = values(candidates[len(candidates) * (attempt + 1) // (_MAX_PATTERNS + 1)])
-        codes = pattern[HEAD::4]
-        if min(codes) >= 0 and [~code for code in codes] == pattern[HEAD + 2 :: 4]:
-            alike = left & (lengths == len(pattern))
-            matrix = (flat if alike.all() else flat[np.repeat(alike, lengths)]).reshape(-1, len(pattern))
-            fits, lasted = _follow(matrix.T, pattern)
-            rows = np.flatnonzero(alike)[fits]
-            left[rows] = False
-            for code in dict.fromkeys(codes) if len(rows) else ():
-                occurrences = [each for own, each in zip(codes, lasted, strict=True) if own == code]
-                columns[code][rows] = reduce(np.add, occurrences)[fits]
+        alike = left & (lengths == len(pattern))
+        matrix = (flat if alike.all() else flat[np.repeat(alike, lengths)]).reshape(-1, len(pattern))
+        fits, lasted = _follow(matrix.T, pattern)
+        rows = np.flatnonzero(alike)[fits]
+        left[rows] = False
+        for code, column in lasted.items():
+            columns[code][rows] = column[fits]
     for row in np.flatnonzero(left).tolist():
         _, _, start, end, *stamps = values(row)
         for code, total in totals(intervals(stamps, start, end)).items():
@@ -94,15 +90,30 @@ def _phase_columns(flat: Column, offsets: Column, lengths: Column) -> dict[int, 
     return dict(columns)
 
 
-def _follow(fields: Column, pattern: list[int]) -> tuple[npt.NDArray[np.bool_], list[Column]]:
-    """Which rows have the pattern's phases, one after another within the step; and how long each took."""
+def _follow(fields: Column, pattern: list[int]) -> tuple[npt.NDArray[np.bool_], dict[int, Column]]:
+    """Which rows have the pattern's stamps, with their times in its order; and how long each phase took."""
     fits = np.ones(fields.shape[1], bool)
     for index in range(HEAD, len(pattern), 2):
         fits &= fields[index] == pattern[index]
-    gaps = [later - earlier for earlier, later in pairwise([fields[2], *fields[HEAD + 1 :: 2], fields[3]])]
+    timed = [2, 3, *range(HEAD + 1, len(pattern), 2)]
+    moments: dict[int, Column] = {}
+    for index in sorted(timed, key=pattern.__getitem__):
+        if pattern[index] in moments:
+            fits &= fields[index] == moments[pattern[index]]
+        else:
+            moments[pattern[index]] = fields[index]
+    gaps = [later - earlier for earlier, later in pairwise(moments.values())]
     for gap in gaps:
-        fits &= gap >= 0
-    return fits, gaps[1::2]
+        fits &= gap > 0
+    # With powers of two for times, the bits of a phase's total say which gaps it is made of.
+    powers, model = {time: 1 << place for place, time in enumerate(moments)}, pattern[:]
+    for index in timed:
+        model[index] = powers[pattern[index]]
+    nothing = np.zeros(len(fits), np.int64)
+    return fits, {
+        code: sum((gap for place, gap in enumerate(gaps) if bits >> place & 1), nothing)
+        for code, bits in totals(intervals(model[HEAD:], model[2], model[3])).items()
+    }
 
 
 def _scalar_columns(steps: Sequence[Step]) -> dict[str, tuple[Column, npt.NDArray[np.float64]]]:

@@ -22,6 +22,7 @@ from otel_ml.adapters.pytorch.marking import Marking
 from otel_ml.adapters.pytorch.private import tracing
 from otel_ml.adapters.pytorch.steady import Steadying
 from otel_ml.adapters.pytorch.updates import Updates
+from otel_ml.adapters.pytorch.waiting import Waiting
 from otel_ml.adapters.pytorch.wrapping import Begin, unseen, wrap, wrap_module_call
 from otel_ml.recording import active
 from otel_ml.recording.run import Run, Store
@@ -47,6 +48,7 @@ class PyTorchAdapter(Adapter):
         self._patch_waits()
         self._patch_backward()
         self._patch_optimizers()
+        Waiting(self.context, self.patches).instrument()
         Recompiles(self.context, self.patches).instrument()
 
     def watch(self, model: Any, name: str | None) -> bool:

@@ -10,6 +10,7 @@ import torch
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.batches import MAX_CHILDREN, children, leaves
 from otel_ml.adapters.pytorch.models import Models, Named
+from otel_ml.adapters.pytorch.ranks import Ranks
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.recorder import Found, Recorder
 from otel_ml.telemetry.step import GRADIENT_PREFIX, OPTIMIZER_PREFIX, Step
@@ -23,10 +24,12 @@ _UNSCALED_AT_ONCE = 2**24  # Elements. Unscaling makes copies, and this bounds t
 class Capture:
     def __init__(self, recorder: Recorder, models: Models) -> None:
         self._recorder, self._models = recorder, models
+        self._ranks = Ranks(recorder, models.replicas)
 
     def weights(self, step: Step, look: Look, parameters: Named, skip: Container[str] = ()) -> None:
         named = ((n, each, _home(n)) for n, each in parameters if n not in step.readings and n not in skip)
         self._recorder.read(step, self._recorder.wanted(named, look), settled=True)
+        self._ranks.weights_read(step, look, parameters)
 
     def gradients(
         self, step: Step, look: Look, parameters: Named, scale: Any, skip: Container[str] = ()
@@ -37,6 +40,7 @@ class Capture:
             if each.is_leaf and each.grad is not None and GRADIENT_PREFIX + name not in skip
         )
         self.given_gradients(step, look, named, scale)
+        self._ranks.gradients_read(step, parameters)
 
     def given_gradients(
         self, step: Step, look: Look, named: Iterable[tuple[str, Any, str]], scale: Any
@@ -64,6 +68,7 @@ class Capture:
             if isinstance(value, torch.Tensor)
         )
         self._recorder.read(step, self._recorder.wanted(named, look), settled=True)
+        self._ranks.state_read(step, optimizer, parameters)
 
     # For steps that are marked by hand: a watched model is read even if it is never seen to run.
 

@@ -27,9 +27,11 @@ class Clock:
 
     def __init__(self, record: Callable[[], Any], capturing: Callable[[], bool]) -> None:
         self.record, self.capturing = record, capturing
+        self.marked: Step | None = None  # The latest, for marks from places that cannot tell the step.
         self._last: tuple[Any, int, int] | None = None  # An event, when it was queued, and when reached.
 
     def mark(self, step: Step, at: int) -> None:
+        self.marked = step
         if len(step.late) < MAX_STAMPS:
             step.wait_for(_Mark(self, self.record(), at))
 
