@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from opentelemetry import trace
 
 from otel_ml.recording import active
+from otel_ml.recording.components import calls
 from otel_ml.telemetry.doorway import Doorway, calling_span
 from otel_ml.telemetry.stamps import DATA
 from otel_ml.telemetry.step import EVAL, TRAIN, Step
@@ -34,6 +35,8 @@ class Nesting:
         current = trace.get_current_span()
         if current is loop.doorway:
             return
+        if self._recorder.components.in_use and (call := calls.current()) and call.series.mode != TRAIN:
+            return  # The component is the better parent, while it is not known what its loop's steps are.
         holder = None if loop.waits_for == DATA else _holder(loop)
         if holder is None or not holder.live or not _in_one_trace(current, holder.live[0]):
             loop.doorway = Doorway(partial(self._of_loop, loop))
@@ -66,8 +69,10 @@ class Nesting:
 
     def _go_live(self, step: Step, start: int, mode: str, number: int, *, sure: bool) -> None:
         # A forked child inherits the doorway, and the run may have ended.
-        if active.run is not None and active.run.recorder is self._recorder:
+        ours = active.run is not None and active.run.recorder is self._recorder
+        if ours and (mode == TRAIN or step.nests is not False):
             outline = Step(start)
+            outline.nests = step.nests
             outline.mode, outline.number, outline.caller = mode, number, step.caller
             step.go_live(self._recorder.pipeline.destinations.begin_live(outline, sure=sure))
 

@@ -160,10 +160,11 @@ def exponential_point(
 
 
 def as_metrics(points: Iterable[tuple[Stream, Point]]) -> list[export.Metric]:
-    by_stream: dict[Stream, list[Any]] = {}
+    """Streams that differ only in their buckets are one metric, since each point has its own."""
+    groups: dict[tuple[str, str], tuple[Stream, list[Any]]] = {}
     for stream, point in points:
-        by_stream.setdefault(stream, []).append(point)
-    return [export.Metric(s.name, s.description, s.unit, _data(s, group)) for s, group in by_stream.items()]
+        groups.setdefault((stream.name, stream.form), (stream, []))[1].append(point)
+    return [export.Metric(s.name, s.description, s.unit, _data(s, group)) for s, group in groups.values()]
 
 
 def _data(stream: Stream, points: list[Any]) -> export.DataT:

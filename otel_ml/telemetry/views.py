@@ -20,7 +20,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from otel_ml._version import __version__
 from otel_ml.telemetry import names
-from otel_ml.telemetry.instruments import DURATION_BOUNDS, Instrument
+from otel_ml.telemetry.instruments import Instrument
 
 MAX_SCALE, MAX_SIZE = 3, 512  # As in `Collection.view`.
 
@@ -104,7 +104,7 @@ class Views:
         # A View that only renames or filters keeps our buckets, because they are the reader's default.
         default: view.Aggregation = view.ExponentialBucketHistogramAggregation(MAX_SIZE, MAX_SCALE)
         if instrument.kind == "duration":
-            default = view.ExplicitBucketHistogramAggregation(DURATION_BOUNDS)
+            default = view.ExplicitBucketHistogramAggregation(instrument.bounds)
         reader = export.InMemoryMetricReader(preferred_aggregation={Histogram: default})
         provider = MeterProvider([reader], Resource({}), shutdown_on_exit=False, views=self._views, **_QUIET)
         record = recording_function(provider.get_meter(names.SCOPE, __version__), instrument)
@@ -126,7 +126,7 @@ def recording_function(meter: Any, instrument: Instrument) -> Any:
         record = meter.create_up_down_counter(*described).add
     else:
         try:
-            advice = DURATION_BOUNDS if instrument.kind == "duration" else None
+            advice = instrument.bounds if instrument.kind == "duration" else None
             record = meter.create_histogram(*described, explicit_bucket_boundaries_advisory=advice).record
         except TypeError:  # Before OpenTelemetry 1.30.
             record = meter.create_histogram(*described).record
@@ -142,7 +142,7 @@ def _inside(span: trace.SpanContext | None) -> Context:
 def _default(instrument: Instrument) -> Stream:
     keys = frozenset((names.RUN_ID, names.RANK, *instrument.keys))
     forms: dict[str, dict[str, Any]] = {
-        "duration": {"form": "explicit", "bounds": DURATION_BOUNDS},
+        "duration": {"form": "explicit", "bounds": instrument.bounds},
         "tensor": {"form": "exponential", "snapshots": True},
         "gauge": {"form": "last"},
         "counter": {"form": "sum", "monotonic": True},

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from otel_ml._faults import contain, warn_once
 from otel_ml.recording.components.calls import BATCH, Call
 from otel_ml.recording.components.declaring import Component
+from otel_ml.telemetry.stamps import OTHER, now
 from otel_ml.telemetry.step import PREDICT
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
     from otel_ml.recording.components.totals import Totals
     from otel_ml.recording.components.tracing import Tracing
-    from otel_ml.recording.recorder import Recorder
+    from otel_ml.recording.recorder import Activity, Recorder
     from otel_ml.store.components import ComponentStats
     from otel_ml.telemetry.aggregation import Example
 
@@ -126,6 +127,12 @@ class Ledger:
             if not self.closed:
                 self._count()
             return self._totals.stats()
+
+    def activity(self) -> Activity | None:
+        """For a process that has no steps. A service may be idle, so its heartbeat never ages."""
+        from otel_ml.recording.recorder import Activity
+
+        return Activity(OTHER, now()) if self.in_use else None
 
     def close(self) -> None:
         self.drain()

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from otel_ml.recording.components.calls import current
+from otel_ml.telemetry.step import TRAIN, Step
 
 if TYPE_CHECKING:
     from otel_ml.recording.loop import Loop
     from otel_ml.recording.passes import Pass
-    from otel_ml.telemetry.step import Step
+    from otel_ml.recording.picking import Mask
+    from otel_ml.store.table import StepBlock
 
 
 def adopt(step: Step) -> None:
@@ -28,6 +31,14 @@ def adopt_pass(work: Pass, loop: Loop) -> None:
     if (call := current()) is not None:
         adopt(work)
         call.at_end, call.notable = partial(_settle, work, loop, threading.get_ident()), True
+
+
+def follow_components(traced: Mask, block: StepBlock, steps: Sequence[Step]) -> Mask:
+    """A step is traced just when its component is, or it would be a trace of its own."""
+    for step in steps:
+        if step.nests is not None and step.counts and step.mode != TRAIN:
+            traced[block.steps == step.number] = step.nests
+    return traced
 
 
 def _settle(work: Pass, loop: Loop, thread: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, TextIO
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 WIDTH = 80
 _CELLS = 16
+_AT_EXIT = 8  # Rows
 _HEIGHTS = "▁▂▃▄▅▆▇█"
 _IN_ASCII = str.maketrans(_HEIGHTS + "µ", "_.:-=+*#u")
 _COLUMNS = ("calls", "errors", "p50", "p95", "p99", "share")
@@ -40,6 +42,10 @@ def lines(
             line.translate(_IN_ASCII).encode(encoding, "backslashreplace").decode(encoding) for line in text
         ]
     return text
+
+
+def at_exit(rows: Sequence[ComponentStats]) -> list[str]:
+    return lines(rows, _AT_EXIT, "  ", sys.stderr)
 
 
 def _of_mode(mode: str, rows: list[ComponentStats]) -> list[Row]:

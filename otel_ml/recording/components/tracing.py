@@ -51,7 +51,7 @@ class Tracing:
     def __init__(self, ledger: Ledger, recorder: Recorder) -> None:
         self._ledger, self._recorder = ledger, recorder
         pipeline = recorder.pipeline
-        self._destinations, self._epoch = pipeline.destinations, pipeline.epoch
+        self._destinations, self._epoch = pipeline.destinations, pipeline._epoch
         self._interval = recorder.options.settings.trace_interval
         self._exemplars = variables.text("OTEL_METRICS_EXEMPLAR_FILTER").lower() != "always_off"
         self._failed, self._slow = Allowance(burst=20, per_second=0.1), Allowance(burst=10, per_second=0.1)
