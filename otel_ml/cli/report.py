@@ -1,0 +1,49 @@
+"""`otel-ml report`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any
+
+from otel_ml._faults import printable
+from otel_ml.cli import terminal
+from otel_ml.cli.arguments import add_run_arguments
+from otel_ml.cli.progress import Progress
+from otel_ml.settings import SettingError
+
+_WORK = 1000
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "report",
+        help="write a run's verdict and charts as one HTML file",
+        description="Write one HTML file that needs no network: the verdict, then the charts behind it.",
+        epilog="example: otel-ml report runs/first --out first.html",
+    )
+    add_run_arguments(parser)
+    parser.add_argument("-o", "--out", metavar="PATH", help="the file to write (default: after DIR)")
+    parser.set_defaults(handler=_report)
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    from otel_ml.cli.contents import Contents
+    from otel_ml.cli.exporting.target import Target
+    from otel_ml.cli.reporting import page
+
+    plotly = page.plotly_script()
+    if plotly is None:
+        raise SettingError(page.NEEDS_PLOTLY)
+    contents = Contents(arguments.folder, arguments.attempt)
+    name = re.sub(r"[^\w.-]", "_", contents.run.name) + "-report.html"
+    target = Target(arguments.out or name, run_folder=arguments.folder)
+    # Opened first, so that a path which cannot be written does not cost the wait.
+    with target.single_file(name) as file:
+        progress = Progress("Reading", _WORK)
+        report = page.render(contents, plotly, progress.part(_WORK))
+        progress.close()
+        file.write(report.html.encode())
+    if not target.is_stream:
+        terminal.say(f"{report.headline}.\nWrote {printable(target.path)}")
+    return 0
