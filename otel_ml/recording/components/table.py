@@ -9,17 +9,22 @@ from itertools import groupby
 from typing import TYPE_CHECKING, TextIO
 
 from otel_ml._faults import printable
-from otel_ml._text import duration, percent
+from otel_ml._text import counted, percent
 
 if TYPE_CHECKING:
     from otel_ml.store.components import ComponentStats
     from otel_ml.tensors import Summary
 
 WIDTH = 80
-_CELLS = 16
+_CELLS = 14
 _AT_EXIT = 8  # Rows
 _HEIGHTS = "▁▂▃▄▅▆▇█"
 _IN_ASCII = str.maketrans(_HEIGHTS + "µ", "_.:-=+*#u")
+_HEADINGS = {
+    "predict": "Components, inference",
+    "eval": "Components, evaluation",
+    "train": "Components, training",
+}
 _COLUMNS = ("calls", "errors", "p50", "p95", "p99", "share")
 
 Row = tuple[str, Sequence[str], str]  # A name, its figures and its histogram.
@@ -31,8 +36,9 @@ def lines(
     """A table for each mode, of rows in the order of `merged`. They hold only what `stream` can encode."""
     shown = rows if limit is None or len(rows) <= limit + 1 else rows[:limit]
     body: list[Row] = []
+    serves_only = all(row.mode == "predict" for row in rows)
     for mode, group in groupby(shown, lambda row: row.mode):
-        body += _of_mode(mode, list(group))
+        body += _of_mode("Components" if serves_only else _HEADINGS[mode], list(group))
     text = _aligned(body, indent) if body else []
     if len(shown) < len(rows):
         text.append(f"{indent}  and {len(rows) - len(shown):,} more")
@@ -48,12 +54,25 @@ def at_exit(rows: Sequence[ComponentStats]) -> list[str]:
     return lines(rows, _AT_EXIT, "  ", sys.stderr)
 
 
-def _of_mode(mode: str, rows: list[ComponentStats]) -> list[Row]:
+def verdict(rows: Sequence[ComponentStats]) -> str:
+    """In a sentence, what failed, or else what takes most of the first pipeline's time."""
+    if not rows:
+        return "no call has finished."
+    if failing := [row for row in rows if row.errors]:
+        worst = max(failing, key=lambda row: (row.errors, not row.is_pipeline))
+        return f"{worst.name} failed in {worst.errors:,} of {counted(worst.count, 'call')}."
+    for row in rows[1:2]:
+        if not row.is_pipeline and row.share is not None:
+            return f"no call failed; {row.name} takes {percent(row.share)} of the time of {row.pipeline}."
+    return "no call failed."
+
+
+def _of_mode(heading: str, rows: list[ComponentStats]) -> list[Row]:
     """The histograms share one logarithmic axis, whose ends are in the heading."""
     times = [each for row in rows for each in (row.duration, row.first_item) if each.count]
     least, most = min(each.min for each in times), max(each.max for each in times)
     low, high = _time(least), _time(most)
-    found: list[Row] = [(f"Components ({mode})", _COLUMNS, f"{low} {high.rjust(_CELLS - len(low) - 1)}")]
+    found: list[Row] = [(heading, _COLUMNS, f"{low} {high.rjust(_CELLS - len(low) - 1)}")]
     named = None
     for row in rows:
         if row.pipeline != named and not row.is_pipeline:  # It is still running, or is of another mode.
@@ -73,7 +92,11 @@ def _percentiles(summary: Summary) -> list[str]:
 
 
 def _time(seconds: float) -> str:
-    return duration(seconds) if seconds >= 9.95e-6 else f"{seconds * 1e6:.1f} µs"
+    """Two digits, which is all that the buckets can tell."""
+    for unit, size in (("µs", 1e-6), ("ms", 1e-3), ("s", 1)):
+        if (amount := seconds / size) < 999.5:
+            return f"{amount:.{int(amount < 9.95)}f}{unit}"
+    return f"{seconds / 60:.0f}min"
 
 
 def _histogram(summary: Summary, least: float, most: float) -> str:
