@@ -14,7 +14,7 @@ class Progress:
     def __init__(self, label: str, total: int) -> None:
         self._label, self._total, self._done = label, max(total, 1), 0
         self._terminal = sys.stderr.isatty()
-        self._drawn = time.monotonic()
+        self._drawn = self._began = time.monotonic()
 
     def advance(self, amount: int) -> None:
         self._done += amount
@@ -29,6 +29,11 @@ class Progress:
 
     def finish(self) -> None:
         self._draw(1.0, "\n")
+
+    def close(self) -> None:
+        """Finish, unless the work was too short for a bar to appear."""
+        if self._drawn != self._began:
+            self.finish()
 
     def _draw(self, share: float, end: str) -> None:
         bar = "#" * int(share * _WIDTH)
