@@ -26,7 +26,7 @@ from otel_ml.tensors import Summary
 GLOBAL = ModeKeys.GLOBAL
 OTHER = "other"
 
-_PHASES = ("data", "forward", "backward", "optimizer", "checkpoint")
+_PHASES = ("data", "forward", "backward", "optimizer", "checkpoint", "wait")
 _PARAMETERS = (CollectionKeys.WEIGHTS, CollectionKeys.BIASES, CollectionKeys.GRADIENTS)
 _CATCH_ALL = (CollectionKeys.DEFAULT, CollectionKeys.ALL)
 _NOT_THERE = (TensorUnavailableForStep, StepUnavailable, StepNotYetAvailable)
@@ -102,7 +102,11 @@ class Contents:
 
     def tensor_steps(self, name: str, mode: ModeKeys) -> list[int]:
         tensor = self.run.tensor(name)
-        return self._own(sorted({*tensor.steps(mode, True), *tensor.summary_steps(mode)}), mode)
+        return self._own(sorted({*tensor.steps(mode, not tensor.sharded), *tensor.summary_steps(mode)}), mode)
+
+    def reads(self, name: str) -> int:
+        """How many stored summaries one of this tensor's may take."""
+        return len(self.workers) if self.run.tensor(name).sharded else 1
 
     def summary(self, name: str, step: int, mode: ModeKeys, worker: str | None = None) -> Summary | None:
         try:

@@ -21,7 +21,7 @@ _COUNTED = {BATCH_SIZE: instruments.SAMPLES, TOKENS: instruments.TOKENS}
 def due_readings(step: Step, catalog: Catalog) -> Iterator[tuple[Reading, Use]]:
     """A tensor is read before its step's number is sure. Now it is, and each schedule has the last word."""
     for reading in step.readings.values():
-        for use in map(catalog.use, reading.uses):
+        for use in () if reading.replica else map(catalog.use, reading.uses):
             if use.key in reading.off_schedule or use.schedules[step.mode] in step.due:
                 yield reading, use
 

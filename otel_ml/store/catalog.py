@@ -63,6 +63,7 @@ class Catalog:
         self._contents: dict[bytes, Contents] = {}
         self._last_complete = -1
         self._last_steps: dict[ModeKeys, int] = {}
+        self._steps: dict[tuple[ModeKeys, bool], dict[Slots, set[int]]] = {}
         # By mode, worker and step. GLOBAL has every entry, at its global step.
         self.entries: dict[ModeKeys, dict[str, dict[int, Entry]]] = {mode: {} for mode in ModeKeys}
         self.names: set[str] = set()
@@ -87,15 +88,23 @@ class Catalog:
         return next(self.at(step, mode), None) or next(self.refresh().at(step, mode), None)
 
     def steps(self, mode: ModeKeys, incomplete_too: bool = False, name: str | None = None) -> list[int]:
-        found: set[int] = set()
-        for worker, entries in self.entries[mode].items():
-            last = MAX_STEP if incomplete_too or self.final or layout.host_of(worker) else self._last_complete
-            found.update(
-                step
-                for step, entry in entries.items()
-                if entry.global_step <= last and (name is None or name in entry.contents.slots.names)
-            )
-        return sorted(found)
+        by_slots = self.steps_by_slots(mode, incomplete_too)
+        return sorted(
+            set().union(*(by_slots[each] for each in by_slots if name is None or name in each.names))
+        )
+
+    def steps_by_slots(self, mode: ModeKeys, incomplete_too: bool) -> dict[Slots, set[int]]:
+        """Of all workers together, so that a question about one tensor need not go through each."""
+        key = mode, incomplete_too or self.final
+        if key not in self._steps:
+            found: dict[Slots, set[int]] = {}
+            for worker, entries in self.entries[mode].items():
+                last = MAX_STEP if key[1] or layout.host_of(worker) else self._last_complete
+                for step, entry in entries.items():
+                    if entry.global_step <= last:
+                        found.setdefault(entry.contents.slots, set()).add(step)
+            self._steps[key] = found
+        return self._steps[key]
 
     def has_passed(self, step: int, mode: ModeKeys) -> bool:
         """Whether all that the step will ever hold is here."""
@@ -106,7 +115,7 @@ class Catalog:
     def slots(self, mode: ModeKeys) -> set[Slots]:
         if mode is ModeKeys.GLOBAL:
             return set(self._slots.values())
-        return {entry.contents.slots for steps in self.entries[mode].values() for entry in steps.values()}
+        return set(self.steps_by_slots(mode, incomplete_too=True))
 
     def _take(self, files: dict[str, int]) -> None:
         changed = sorted(name for name, size in files.items() if self._sizes.get(name) != size)
@@ -186,5 +195,6 @@ class Catalog:
             steps for worker, steps in self.entries[ModeKeys.GLOBAL].items() if not layout.host_of(worker)
         ]
         self._last_steps.clear()
+        self._steps.clear()
         counts = Counter(chain.from_iterable(ranks))
         self._last_complete = max((step for step, n in counts.items() if n >= self._num_workers), default=-1)

@@ -11,14 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-# The same on every rank of a launch, whatever its host, and apt to differ in the next launch.
-_MARKS = (
-    "MASTER_PORT",
-    "SLURM_JOB_ID",
-    "SLURM_RESTART_COUNT",
-    "TORCHELASTIC_RESTART_COUNT",
-    "TORCHELASTIC_RUN_ID",
-)
+from otel_ml.store import launchers
+from otel_ml.store.launchers import ALONE, Place, number, variable
 
 
 @dataclass(frozen=True)
@@ -62,13 +56,16 @@ class Origin:
             return self.settled
         hints, host = self._hints(), self._host
         place = _place(hints)
-        if host is not None and place in ((0, 1), (host.rank, host.world_size)):
+        if host is not None and place in (ALONE, (host.rank, host.world_size)):
             return replace(host, child=os.getpid())
-        if place == (0, 1):
+        if place == ALONE:
             return replace(self._alone, run_id=self._run_id or self._alone.run_id)
-        siblings = _siblings(place[1], hints, named=bool(self._run_id))
-        job = self._run_id or siblings or _job()
-        launch = _digest(job, siblings, *map(_variable, _MARKS))
+        siblings = _siblings(place.world_size, hints, named=bool(self._run_id))
+        within = launchers.launch_within_job(place.world_size)
+        job = self._run_id or siblings or _job(within)
+        # The same on every rank of a launch, whatever its host, and apt to differ in the next launch.
+        marks = variable("MASTER_PORT"), launchers.scheduled_job(), within, launchers.restarts()
+        launch = _digest(job, siblings, *marks)
         return Identity(self._run_id or f"job-{_digest(job)[:10]}", launch, *place)
 
     def settle(self) -> Identity:
@@ -80,40 +77,45 @@ class Origin:
         self._alone, self._host = earlier._alone, earlier._host
 
 
-def _place(hints: Hints) -> tuple[int, int]:
-    rank = _number("RANK", 0)
-    world_size = max(_number("WORLD_SIZE", 1), rank + 1)
+def is_one_of_several() -> bool:
+    """Whether something has started this process along with others, as `srun` does."""
+    return _place(Hints()) != ALONE
+
+
+def _place(hints: Hints) -> Place:
+    stated = launchers.stated_place()
     # Where each host spawns its own ranks, the variables count hosts.
-    if hints.place is not None and (not _variable("RANK") or hints.place[1] > world_size):
-        return hints.place
-    return rank, world_size
+    if hints.place is not None and (
+        not variable("RANK") or stated is None or hints.place[1] > stated.world_size
+    ):
+        return Place(*hints.place)
+    return stated or launchers.scheduled_place() or ALONE
 
 
 def _siblings(world_size: int, hints: Hints, *, named: bool) -> str | None:
     """The one process that started every rank, if there is one. A run id may join ranks of any parents."""
-    if _number("LOCAL_WORLD_SIZE", 0) == world_size and (file := _variable("TORCHELASTIC_ERROR_FILE")):
+    if number("LOCAL_WORLD_SIZE") == world_size and (file := variable("TORCHELASTIC_ERROR_FILE")):
         return file.rsplit(os.sep, 3)[0]  # torchrun's own temporary folder, above the restart's and rank's.
     if _multiprocessing_parent() is None:
         return None
-    loopback = _variable("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
+    loopback = variable("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
     if named:
         certain = loopback and hints.brood is not None
     else:
-        certain = loopback or _number("SLURM_JOB_NUM_NODES", 1) == 1
+        certain = loopback or (number("SLURM_JOB_NUM_NODES") or 1) == 1
     return f"{_rendezvous()}, brood {hints.brood}" if certain else None
 
 
-def _job() -> str:
-    if launched := _variable("_OTEL_ML_LAUNCH"):
+def _job(within: str) -> str:
+    if launched := variable("_OTEL_ML_LAUNCH"):
         return launched
-    if scheduled := _variable("SLURM_JOB_ID"):
-        return f"slurm {scheduled}"
-    return _rendezvous()
+    scheduled = launchers.scheduled_job()
+    return f"{scheduled} {within}" if scheduled or within else _rendezvous()
 
 
 def _rendezvous() -> str:
-    parent = _multiprocessing_parent() or os.getppid()
-    return f"{_variable('MASTER_ADDR')}:{_variable('MASTER_PORT')} from {parent} of {_start_time(parent)}"
+    parent = _multiprocessing_parent() or (os.getpid() if launchers.started_the_others() else os.getppid())
+    return f"{variable('MASTER_ADDR')}:{variable('MASTER_PORT')} from {parent} of {_start_time(parent)}"
 
 
 def _multiprocessing_parent() -> int | None:
@@ -129,15 +131,6 @@ def _start_time(pid: int) -> int | None:
             return int(file.read().rpartition(b")")[2].split()[19])
     except (OSError, IndexError, ValueError):
         return None
-
-
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
-
-
-def _number(name: str, default: int) -> int:
-    text = _variable(name)
-    return int(text) if text.isascii() and text.isdigit() else default
 
 
 def _digest(*parts: object) -> str:

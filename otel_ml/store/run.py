@@ -94,6 +94,14 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.run_id!r} at {self.path}>"
 
+    def _repr_html_(self) -> str | None:
+        """The report, for a notebook. It lies in a higher layer, so it is reached by entry point."""
+        from importlib.metadata import entry_points
+
+        for display in entry_points(group="otel_ml.display", name="html"):
+            return str(display.load()(self._root.path, self.attempt))
+        return None
+
     # The run as a whole
 
     @property
@@ -124,6 +132,10 @@ class Run:
         self._stored.refresh()
 
     refresh_data = refresh
+
+    def damaged_files(self) -> list[str]:
+        """Those met so far, of which only what is whole was read."""
+        return sorted(self._stored.source.damaged_files)
 
     def attempts(self) -> list[int]:
         return attempts.find(self._root)
@@ -236,8 +248,8 @@ class Run:
     ) -> list[str]:
         """The tensors with a stored summary, or a value to make one from."""
         mode = as_mode(mode)
-        rosters = {id(p.roster): p.roster for _, p in self._stored.summaries.refresh().each(mode)}.values()
-        names = {name for roster in rosters for name in roster.rows}
+        rosters = self._stored.summaries.refresh().rosters(mode)
+        names = {name for roster, _ in rosters for name in roster.rows}
         names.update(name for slots in self._stored.catalog.refresh().slots(mode) for name in slots.values)
         return self._select(names, regex, collection)
 

@@ -10,6 +10,7 @@ from otel_ml.store import frames, summaries
 from otel_ml.store.errors import DamagedData
 from otel_ml.store.index import Shape
 from otel_ml.store.streams import Cursor, Streams
+from otel_ml.store.wholes import Wholes
 from otel_ml.tensors import Summary
 
 
@@ -37,6 +38,9 @@ class StoredSummaries:
         # By mode, worker and step. GLOBAL has every frame, at its global step.
         self.places: dict[ModeKeys, dict[str, dict[int, list[Place]]]] = {mode: {} for mode in ModeKeys}
         self.names: set[str] = set()
+        self.sharded: set[str] = set()  # The names of which some worker had only a part.
+        self._steps: dict[ModeKeys, list[tuple[summaries.Roster, set[int]]]] = {}
+        self._wholes: dict[ModeKeys, Wholes] = {}
 
     def refresh(self) -> StoredSummaries:
         streams = self._streams.refresh()
@@ -55,13 +59,31 @@ class StoredSummaries:
                     return place
         return None
 
+    def parts(self, name: str, step: int, mode: ModeKeys) -> list[tuple[str, Place]]:
+        """The workers and summaries that together are of the whole tensor. Empty if any is missing."""
+        return self._wholes_in(mode).parts(name, step)
+
     def steps(self, name: str, mode: ModeKeys, worker: str | None = None) -> list[int]:
-        return sorted({step for step, place in self.each(mode, worker) if name in place.roster.rows})
+        """Without a `worker`, those at which the whole tensor can be told."""
+        if worker is not None:
+            return sorted({step for step, place in self.each(mode, worker) if name in place.roster.rows})
+        if name in self.sharded:
+            return self._wholes_in(mode).steps(name)
+        return sorted({step for roster, steps in self.rosters(mode) if name in roster.rows for step in steps})
+
+    def rosters(self, mode: ModeKeys) -> list[tuple[summaries.Roster, set[int]]]:
+        """Each with the steps at which some worker had it."""
+        if mode not in self._steps:
+            found: dict[int, tuple[summaries.Roster, set[int]]] = {}
+            for step, place in self.each(mode):
+                found.setdefault(id(place.roster), (place.roster, set()))[1].add(step)
+            self._steps[mode] = list(found.values())
+        return self._steps[mode]
 
     def each(self, mode: ModeKeys, worker: str | None = None) -> Iterator[tuple[int, Place]]:
-        for candidate, by_step in self.places[mode].items():
-            if worker in (None, candidate):
-                yield from ((step, place) for step, places in by_step.items() for place in places)
+        by_worker = self.places[mode]
+        for by_step in by_worker.values() if worker is None else [by_worker.get(worker, {})]:
+            yield from ((step, place) for step, places in by_step.items() for place in places)
 
     def load(self, name: str, place: Place) -> Summary:
         def read(start: int, length: int) -> bytes:
@@ -70,6 +92,13 @@ class StoredSummaries:
             return self._streams.source.folder.read_range(place.file, place.start + start, length)
 
         return summaries.decode(read, place.roster, name)
+
+    def _wholes_in(self, mode: ModeKeys) -> Wholes:
+        if mode not in self._wholes:
+            self._wholes[mode] = Wholes(
+                {each: self.places[mode].get(each, {}) for each in self._streams.workers}
+            )
+        return self._wholes[mode]
 
     def _read(self, worker: str) -> None:
         if worker not in self._cursors:
@@ -80,6 +109,7 @@ class StoredSummaries:
             except DamagedData as error:
                 self._streams.source.damaged(file, error)
                 continue
+            self._steps, self._wholes = {}, {}
             for mode, step in {place.mode: place.mode_step, ModeKeys.GLOBAL: place.global_step}.items():
                 self.places[mode].setdefault(worker, {}).setdefault(step, []).append(place)
 
@@ -88,6 +118,7 @@ class StoredSummaries:
         if roster is None:
             roster = self._rosters[frame.description] = summaries.parse_roster(frame.description)
             self.names.update(roster.rows)
+            self.sharded.update(roster.shards)
         if len(frame.data) < summaries.STEP.size:
             raise DamagedData("summaries without a step")
         mode_step, global_step, _ = summaries.STEP.unpack_from(frame.data)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from otel_ml.collections import ModeKeys, as_mode
-from otel_ml.store import event_parser
+from otel_ml.store import event_parser, wholes
 from otel_ml.store.catalog import Entry
 from otel_ml.store.errors import (
     RunError,
@@ -22,8 +23,10 @@ from otel_ml.store.errors import (
     TensorUnavailableForStep,
 )
 from otel_ml.store.stored_attempt import Attempt
+from otel_ml.store.stored_summaries import Place
 from otel_ml.store.watch import DAMAGE
-from otel_ml.tensors import Summary, reduce, summarize
+from otel_ml.tensors import Summary, merge, reduce, summarize
+from otel_ml.tensors.shards import Shard
 
 if TYPE_CHECKING:
     from otel_ml.store.run import Run
@@ -34,7 +37,10 @@ T = TypeVar("T")
 
 
 class Tensor:
-    """Step numbers count in `mode`. Without a `worker`, the first that saved what is asked for answers."""
+    """Step numbers count in `mode`. Without a `worker`, the first that saved what is asked for answers.
+
+    Of a tensor that is `sharded`, a worker has only its own part, and without one the answer is of the whole.
+    """
 
     def __init__(self, name: str, trial: Run, attempt: Attempt) -> None:
         self.name, self.trial = name, trial
@@ -43,9 +49,16 @@ class Tensor:
     def __repr__(self) -> str:
         return f"<Tensor {self.name!r} of {self.trial.path}>"
 
+    @property
+    def sharded(self) -> bool:
+        summaries = self._attempt.summaries
+        if self.name not in summaries.names and self._attempt.num_workers > 1:
+            summaries.refresh()
+        return self.name in summaries.sharded
+
     def steps(self, mode: Mode = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         """The steps with a value, a reduction or a shape; if there never was one, those with a summary."""
-        if self.name not in self._catalog.refresh().names:
+        if self.name not in self._catalog.refresh().names or (self.sharded and not show_incomplete_steps):
             return self.summary_steps(mode)
         return self._catalog.steps(as_mode(mode), show_incomplete_steps, self.name)
 
@@ -53,11 +66,12 @@ class Tensor:
         """The steps at which `summary` answers."""
         mode = as_mode(mode)
         steps = set(self._attempt.summaries.refresh().steps(self.name, mode, worker))
-        for candidate, entries in self._catalog.refresh().entries[mode].items():
-            if worker in (None, candidate):
-                steps.update(
-                    step for step, entry in entries.items() if self.name in entry.contents.slots.values
-                )
+        if worker is not None:
+            entries = self._catalog.refresh().entries[mode].get(worker, {})
+            steps.update(step for step, entry in entries.items() if self.name in entry.contents.slots.values)
+        elif not self.sharded:
+            by_slots = self._catalog.refresh().steps_by_slots(mode, incomplete_too=True)
+            steps.update(*(by_slots[slots] for slots in by_slots if self.name in slots.values))
         return sorted(steps)
 
     def prev_steps(self, step: int, n: int | None = None, mode: Mode = GLOBAL) -> list[int]:
@@ -116,6 +130,8 @@ class Tensor:
         op = f"abs_{op.removeprefix('abs_')}" if abs else op
 
         def find(step: int, mode: ModeKeys, worker: str | None) -> Any:
+            if worker is None and self.sharded:
+                return self._whole_reductions(step, mode, [op]).get(op)
             for entry in self._catalog.at(step, mode, worker):
                 slot = entry.contents.slots.reductions.get(self.name, {}).get(op)
                 if slot is not None:
@@ -151,6 +167,11 @@ class Tensor:
 
     def _why_missing(self, step: int, mode: ModeKeys, worker: str | None) -> RunError:
         self._attempt.check_worker(worker)
+        summaries = self._attempt.summaries
+        if worker is None and self.sharded and summaries.find(self.name, step, mode, None):
+            whole = summaries.parts(self.name, step, mode)
+            if not whole or not all(map(wholes.is_block, self._shards(whole))):
+                return wholes.ShardsUnavailable(self.name, step, mode)
         entries = list(self._catalog.at(step, mode, worker))
         if any(self.name in entry.contents.slots.names for entry in entries):
             reduced = any(self.name in entry.contents.slots.reductions for entry in entries)
@@ -164,6 +185,9 @@ class Tensor:
         return StepUnavailable(step, mode)
 
     def _value(self, step: int, mode: ModeKeys, worker: str | None) -> NDArray[Any] | None:
+        if worker is None and self.sharded:
+            parts = self._attempt.summaries.parts(self.name, step, mode)
+            return wholes.assemble(self._shards(parts), (self._value(step, mode, each) for each, _ in parts))
         for entry in self._catalog.at(step, mode, worker):
             slots, _, shapes = entry.contents
             if self.name in slots.values:
@@ -174,6 +198,10 @@ class Tensor:
         return None
 
     def _shape(self, step: int, mode: ModeKeys, worker: str | None) -> tuple[int, ...] | None:
+        if worker is None and self.sharded:
+            place = self._attempt.summaries.find(self.name, step, mode, None)
+            if place is not None and self.name in place.roster.shards:
+                return place.roster.shards[self.name].whole
         for entry in self._catalog.at(step, mode, worker):
             if self.name in entry.contents.shapes:
                 return entry.contents.shapes[self.name]
@@ -186,6 +214,12 @@ class Tensor:
         self, step: int, mode: ModeKeys, worker: str | None
     ) -> dict[tuple[str, bool], NDArray[Any]] | None:
         entries = [e for e in self._catalog.at(step, mode, worker) if self.name in e.contents.slots.names]
+        if worker is None and self.sharded:
+            if not self._attempt.summaries.parts(self.name, step, mode):
+                return None
+            stored = entries[0].contents.slots.reductions.get(self.name, {}) if entries else {}
+            found = self._whole_reductions(step, mode, list(stored))
+            return {(op.removeprefix("abs_"), op.startswith("abs_")): np.array(found[op]) for op in found}
         for entry in entries:
             values = {}
             for op, slot in entry.contents.slots.reductions.get(self.name, {}).items():
@@ -199,13 +233,34 @@ class Tensor:
 
     def _summary(self, step: int, mode: ModeKeys, worker: str | None) -> Summary | None:
         summaries = self._attempt.summaries
+        if worker is None and self.sharded:
+            parts = [self._load(place, step, mode) for _, place in summaries.parts(self.name, step, mode)]
+            return merge(parts) if parts else None
         where = self.name, step, mode, worker
         place = summaries.find(*where) or summaries.refresh().find(*where)
         if place is None:
             value = self._value(step, mode, worker)
             return None if value is None or value.dtype.kind == "U" else summarize(value)
+        return self._load(place, step, mode)
+
+    def _shards(self, parts: list[tuple[str, Place]]) -> list[Shard | None]:
+        return [place.roster.shards.get(self.name) for _, place in parts]
+
+    def _whole_reductions(self, step: int, mode: ModeKeys, ops: list[str]) -> dict[str, np.float64]:
+        """Those that can be had: from the values, or the shards' own reductions, or else the summary."""
+        parts = self._attempt.summaries.parts(self.name, step, mode)
+        if (value := self._value(step, mode, None)) is not None:
+            return {op: np.float64(number) for op, number in reduce(value, ops).items()}
+        if (summary := self._summary(step, mode, None)) is None:
+            return {}
+        filled = [(each, math.prod(place.shape(self.name) or ())) for each, place in parts]
+        stored = [(size, self._reductions(step, mode, each) or {}) for each, size in filled if size]
+        found = {op: wholes.reduction(op, stored, summary) for op in ops}
+        return {op: np.float64(number) for op, number in found.items() if number is not None}
+
+    def _load(self, place: Place, step: int, mode: ModeKeys) -> Summary:
         try:
-            return summaries.load(self.name, place)
+            return self._attempt.summaries.load(self.name, place)
         except DAMAGE as error:
             self._attempt.source.damaged(place.file, error)
             raise TensorDamaged(self.name, step, mode) from error

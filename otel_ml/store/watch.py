@@ -24,12 +24,14 @@ class Source:
         self.folder = folder
         self.refreshing = True
         self.ended = False
+        self.damaged_files: set[str] = set()
 
     def has_ended(self) -> bool:
         self.ended = self.ended or self.folder.exists(layout.END_MARKER)
         return self.ended
 
     def damaged(self, name: str, problem: object) -> None:
+        self.damaged_files.add(name)
         path = f"{self.folder.path}/{name}"
         warn_once(("damaged", path), f"{path} is damaged, and only what is whole is read: {problem}")
 
