@@ -10,14 +10,13 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from otel_ml.recording.lane import RUN
+from otel_ml.store.notes import RECOMPILE, UPDATES
 from otel_ml.telemetry.step import TRAIN, Step
 
 if TYPE_CHECKING:
     from otel_ml.recording.catalog import Look
     from otel_ml.recording.recorder import Recorder
     from otel_ml.recording.run import Run
-
-ORIGIN, UNITS, UPDATES, RECOMPILE, IMPORTANCE = "origin", "units", "updates", "recompile", "importance"
 
 SAMPLE = 512  # Values of each parameter.
 

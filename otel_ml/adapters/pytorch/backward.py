@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 
 from otel_ml._faults import warn_once
+from otel_ml.adapters import evidence
 from otel_ml.adapters.pytorch import graphs, private
 from otel_ml.adapters.pytorch.context import Context, Root
+from otel_ml.adapters.pytorch.devices import on_host
 from otel_ml.adapters.pytorch.models import Named
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.collections import CollectionKeys as Keys
@@ -36,8 +39,8 @@ class Backward:
 
     @property
     def is_wary(self) -> bool:
-        """The program has scaled a loss, or thrown gradients away."""
-        return self._scaling or self._dropping
+        """The program has scaled a loss or thrown gradients away, or each step is to be checked."""
+        return self._scaling or self._dropping or self._context.origins.asked_for
 
     def backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         steady = self._context.nesting.steady
@@ -55,6 +58,8 @@ class Backward:
             habits = self._context.habits
             if error is None and (len(loop.pending) >= habits.micro_batches or not habits.driven(work)):
                 self.catch_up(loop)
+            if error is None and self._context.origins.asked_for:
+                self._context.origins.in_gradients(work)
 
         return end
 
@@ -132,6 +137,8 @@ class Backward:
             if error is None and float(norm_type) == 2 and type(norm) is torch.Tensor:
                 norm = norm if work.scale is None else norm / work.scale
                 self._context.devices.read_scalar(work, norm, lambda step, value: step.set_norm(key, value))
+            if type(norm) is torch.Tensor and on_host(norm) and not math.isfinite(norm.item()):
+                self._context.origins.in_gradients(work)  # Clipping is about to spread it to them all.
 
         return end
 
@@ -171,6 +178,9 @@ class Backward:
                 parameters = self._unseen_parameters()
                 context.capture.weights(work, look, parameters, skip=settled_earlier(loop, work))
             context.capture.gradients(work, look, parameters, work.scale, skip=settled_earlier(loop, work))
+            summaries = (each.summary for each in work.readings.values())
+            if any(each is not None and (each.nan_count or each.inf_count) for each in summaries):
+                context.origins.in_gradients(work)
 
     def _unseen_parameters(self) -> Named:
         """No module was seen to run, so take those of the optimizers that are new or in use."""
@@ -199,9 +209,23 @@ class Backward:
         work = loop.backward(now())
         for index, loss in enumerate(losses):
             self._add_loss(work, loss, weights[index] if index < len(weights) else None)
+        self._examine(loop, work, losses)
         if context.habits.may_update:
             work.moved = self._watch_for_movement(work)
         return loop, work, context.start(work)
+
+    def _examine(self, loop: Loop, work: Pass, losses: list[torch.Tensor]) -> None:
+        """While the graph is alive. A loss on the host has been read by now."""
+        context = self._context
+        if not math.isfinite(work.sums.get(LOSS, 0)) or (
+            context.origins.asked_for and work.late and not all(map(_is_finite, losses))
+        ):
+            context.origins.in_loss(loop, work, losses)
+        elif len(loop.pending) == 1 and (look := loop.look(work)) and evidence.is_summarised(look):
+            # Models that the last update has just trained begin a new step, whichever optimizer may follow.
+            anew = loop.done is not None and set(work.taught) <= set(loop.done.taught)
+            if not anew or context.run.current() or evidence.is_summarised(loop.look(work, after_done=True)):
+                context.units.note(work, losses)
 
     def _add_loss(self, work: Pass, loss: torch.Tensor, weight: Any) -> None:
         if self._scaling and (found := graphs.nearest([loss], graphs.SCALED, _NODES_SEARCHED)[0]):
@@ -242,6 +266,11 @@ def _probes(work: Pass) -> list[weakref.ref[Any]]:
 
 def _add_to_loss(step: Step, value: float) -> None:
     step.add(LOSS, value)
+
+
+def _is_finite(loss: torch.Tensor) -> bool:
+    """It waits for the loss's device."""
+    return bool(private.local(loss.detach()).isfinite().all())
 
 
 def _listed(value: Any) -> list[torch.Tensor]:

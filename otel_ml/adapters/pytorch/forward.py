@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from otel_ml._faults import warn_once
+from otel_ml.adapters import evidence
 from otel_ml.adapters.pytorch import graphs, private
-from otel_ml.adapters.pytorch.batches import count_tokens, first_tensor, size_of_input
+from otel_ml.adapters.pytorch.batches import count_tokens, first_tensor, glimpse, size_of_input
 from otel_ml.adapters.pytorch.capture import by_key
 from otel_ml.adapters.pytorch.context import Context, Root
+from otel_ml.adapters.pytorch.evidence.units import ACTIVATIONS
 from otel_ml.adapters.pytorch.models import is_loss
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.collections import CollectionKeys as Keys
@@ -76,6 +79,7 @@ class Forward:
         look: Look = ()
         if work.models is not calls:  # Its first call in this pass.
             if len(work.models) == 1:
+                context.nesting.batch = glimpse(args, kwargs)
                 work.labelled = work.parts > (len(args) + len(kwargs) or 1)
                 if root.embeds:
                     work.tokens = count_tokens(args, kwargs)
@@ -140,13 +144,21 @@ class Forward:
         if self._loss_classes[kind] and not any(each.requires_grad for each in module.parameters()):
             self._context.nesting.mute = True  # The losses that it is made of are not counted again.
             return lambda output, error: self.score(inside.work, kind.__name__, output)
-        if (name := inside.names.get(id(module))) is None:
+        context, work, look = self._context, inside.work, inside.look
+        name = inside.names.get(id(module))
+        activation = ACTIVATIONS.get(kind) if look and evidence.is_summarised(look) else None
+        if name is None and activation is None:
             return None
-        capture, work, look = self._context.capture, inside.work, inside.look
-        capture.activations(work, look, f"{name}_input", Keys.LAYERS, _inputs(args, kwargs))
-        return lambda output, error: capture.activations(
-            work, look, f"{name}_output", Keys.LAYERS, by_key(output)
-        )
+        if name is not None:
+            context.capture.activations(work, look, f"{name}_input", Keys.LAYERS, _inputs(args, kwargs))
+
+        def end(output: Any, error: BaseException | None) -> None:
+            if name is not None:
+                context.capture.activations(work, look, f"{name}_output", Keys.LAYERS, by_key(output))
+            if activation is not None:
+                context.units.module_returned(activation, output)
+
+        return end
 
     def score(self, work: Pass, loss_name: str, output: object) -> None:
         tensor = first_tensor(output)
@@ -159,6 +171,8 @@ class Forward:
         if tensor.numel() != 1:
             tensor = private.local(tensor.detach()).float().mean()
         self._context.devices.read_scalar(work, tensor, lambda step, value: step.add_criterion(name, value))
+        if not work.graph and work.criteria and not math.isfinite(work.criteria[-1][1]):
+            self._context.origins.in_evaluation(work)
 
     def _layer_names(self, module: torch.nn.Module) -> dict[int, str]:
         if not self._context.run.recorder.catalog.wants_activations:

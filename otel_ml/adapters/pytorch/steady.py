@@ -7,6 +7,7 @@ the first thing that they do is to ask for the loop, which ends this.
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from otel_ml.adapters.pytorch import private
-from otel_ml.adapters.pytorch.batches import count_parts, count_tokens, size_of_batch, size_of_input
+from otel_ml.adapters.pytorch.batches import count_parts, count_tokens, glimpse, size_of_batch, size_of_input
 from otel_ml.adapters.pytorch.context import Context, Root
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.recording.loop import Loop
@@ -99,6 +100,7 @@ class Steady:
         if self._source is None or self._size != self._source.batch_size:
             size = size_of_input(module, inputs, kwargs)
         tokens = count_tokens(inputs, kwargs) if root.embeds else 0
+        self._nesting.batch = glimpse(inputs, kwargs)
         self._nesting.mute, self._next, self._start = True, BACKWARD, now()
         self._note((self._tell_forward, self._start, len(inputs) + len(kwargs), size, tokens))
         return self._returned
@@ -114,6 +116,8 @@ class Steady:
             return None
         if loss.ndim or not loss.is_cpu or type(value := loss.item()) is not float:
             return None
+        if not math.isfinite(value) and self._is_sound:
+            return None  # Its origin is to be looked for.
         self._nesting.busy = self._nesting.mute = True
         self._losses.clear()
         version = self._version()
@@ -137,6 +141,10 @@ class Steady:
 
     def ignores_clearing(self) -> bool:
         return self._next != OPTIMIZER
+
+    @property
+    def _is_sound(self) -> bool:
+        return not self._context.origins.has_examined(self._root)
 
     def _may_go_on(self) -> bool:
         """The budget resets `quiet_until` when it changes the schedule."""
@@ -171,7 +179,10 @@ class Steady:
 
     def _clipped(self, norm: object, error: BaseException | None) -> None:
         if type(norm) is torch.Tensor:
-            self._close((self._tell_norm, self._gradients, norm.item()), None)
+            self._close((self._tell_norm, self._gradients, value := norm.item()), None)
+            if not math.isfinite(value) and self._is_sound:
+                self._leave(None)
+                self._context.origins.in_gradients(self._work)
 
     def _updated(self, result: object, error: BaseException | None) -> None:
         if error is not None:

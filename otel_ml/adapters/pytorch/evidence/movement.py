@@ -12,12 +12,14 @@ import torch
 from otel_ml.adapters import evidence
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.models import ByIdentity, Named
+from otel_ml.recording.lane import RUN
 from otel_ml.recording.passes import Pass
-from otel_ml.telemetry.step import Step
+from otel_ml.telemetry.step import TRAIN, Step
 from otel_ml.tensors._torch_private import unobserved
 
 if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.context import Context
+    from otel_ml.recording.catalog import Look
 
 
 class _Row(NamedTuple):
@@ -35,15 +37,20 @@ class Movements:
         self._places: dict[tuple[int, torch.device], torch.Tensor] = {}
         self._last: ByIdentity[torch.Tensor] = ByIdentity()  # Each parameter's sample, when last seen.
 
-    def update_begins(self, parameters: Named) -> Callable[[Pass], None]:
+    def update_begins(self, look: Look, parameters: Named) -> Callable[[Pass], None] | None:
         """Call the result with the step, once the optimizer of these parameters is done."""
+        if not evidence.is_summarised(look):
+            return None
         with evidence.charged(self._context.run.recorder), unobserved():
             before = [(name, each, self._sample(each)) for name, each in parameters if each.requires_grad]
         return partial(self._update_ends, before)
 
     def _update_ends(self, before: list[tuple[str, torch.Tensor, torch.Tensor | None]], step: Pass) -> None:
-        context = self._context
+        context, lane = self._context, self._context.run.recorder.lane(TRAIN)
+        if context.run.current() is None and RUN not in lane.due(lane.upcoming):
+            return  # It might have been another optimizer's turn in a summarised step, and was not.
         with evidence.charged(context.run.recorder), unobserved():
+            context.origins.remember_versions(each for _, each, _ in before)
             rows = [self._row(name, each, sample) for name, each, sample in before if sample is not None]
             rows += [self._row(name, each, None) for name, each in self._in_no_optimizer(step)]
             groups = defaultdict(list)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from otel_ml.adapters import evidence
 from otel_ml.adapters.pytorch import graphs, private
 from otel_ml.adapters.pytorch.evidence import culprit
 from otel_ml.adapters.pytorch.evidence.culprit import Cause, Culprit, Health, health
@@ -15,6 +15,7 @@ from otel_ml.adapters.pytorch.evidence.layers import Call, Calls
 from otel_ml.adapters.pytorch.models import ByIdentity, Named
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Model, Pass
+from otel_ml.store.notes import ORIGIN
 from otel_ml.telemetry.step import GRADIENT_PREFIX, TRAIN
 from otel_ml.tensors._torch_private import unobserved
 
@@ -37,10 +38,13 @@ class Origins:
         self._evaluated: weakref.WeakSet[Any] = weakref.WeakSet()
         self._versions: ByIdentity[int] = ByIdentity()
 
-    def remember_versions(self, parameters: Named) -> None:
+    def remember_versions(self, parameters: Iterable[torch.Tensor]) -> None:
         """An optimizer changes each equally often, so one that the program has written to stands out."""
-        for _, each in parameters:
+        for each in parameters:
             self._versions.set(each, private.version(each))
+
+    def has_examined(self, model: Model) -> bool:
+        return model in self._trained
 
     def in_loss(self, loop: Loop, work: Pass, losses: list[torch.Tensor]) -> None:
         """One of these is not finite, and its graph is still alive."""
@@ -50,33 +54,34 @@ class Origins:
             loss = next((each for each in losses if health(each)[0] is not Health.FINITE), losses[0])
             origin = self._in_weights(work) or self._in_graph(work, loss)
         if origin.get("ago") and loop.done is not None:  # Another optimizer's turn in this very step, maybe.
-            loop.done.note(evidence.ORIGIN, **origin | {"ago": 0})
+            loop.done.note(ORIGIN, **origin | {"ago": 0})
         else:
-            work.note(evidence.ORIGIN, **{"ago": 0} | origin)
+            work.note(ORIGIN, **{"ago": 0} | origin)
 
-    def in_evaluation(self, loop: Loop, work: Pass) -> None:
+    def in_evaluation(self, work: Pass) -> None:
         """Its loss is not finite, and there is no graph."""
-        if any(each in self._trained for each in work.models) or not self._is_news(work, self._evaluated):
+        if any(map(self.has_examined, work.models)) or not self._is_news(work, self._evaluated):
             return
         with unobserved():
             origin = self._in_weights(work) or self._in_constants(work) or self._in_batch()
         recorder = self._context.run.recorder
         if origin and origin.get("ago") and self._is_news(work, self._trained):
-            last = recorder.lane(TRAIN).upcoming - (loop.done is None)
-            recorder.note(evidence.ORIGIN, origin | {"ago": 0}, TRAIN, last)
+            loop = self._context.loop()
+            last = recorder.lane(TRAIN).upcoming - (loop is None or loop.done is None)
+            recorder.note(ORIGIN, origin | {"ago": 0}, TRAIN, last)
         elif origin:
-            work.note(evidence.ORIGIN, **origin | {"ago": 0})
+            work.note(ORIGIN, **origin | {"ago": 0})
 
     def in_gradients(self, work: Pass) -> None:
         """They may not be finite, and nothing has clipped or applied them yet."""
-        if work.scaled or any(each in self._trained for each in work.models):
+        if work.scaled or any(map(self.has_examined, work.models)):
             return
         with unobserved():
             pairs = [(name, each) for name, each in self._parameters(work) if each.grad is not None]
             bad = [pair for pair in pairs if health(pair[1].grad)[0] is not Health.FINITE]  # type: ignore[arg-type]
             if bad and self._is_news(work, self._trained):
                 name, parameter = self._nearest_the_loss(bad)
-                work.note(evidence.ORIGIN, ago=0, **_gradient(name, bad), **_counts(parameter.grad))
+                work.note(ORIGIN, ago=0, **_gradient(name, bad), **_counts(parameter.grad))
 
     def _is_news(self, work: Pass, told: weakref.WeakSet[Any]) -> bool:
         models: tuple[Model | Origins, ...] = work.models or (self,)

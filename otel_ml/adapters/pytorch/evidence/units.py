@@ -19,13 +19,14 @@ from torch import nn
 from otel_ml.adapters import evidence
 from otel_ml.adapters.pytorch import graphs, private
 from otel_ml.adapters.pytorch.evidence.layers import Call, Calls
+from otel_ml.store.notes import UNITS
 from otel_ml.telemetry.step import Step
 from otel_ml.tensors._torch_private import unobserved
 
 if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.context import Context
 
-MODULES = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
+ACTIVATIONS: dict[type, str] = {nn.ReLU: "relu", nn.ReLU6: "relu6", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
 
 # By operation: the activation, and which saved tensor shows it.
 _NODES = {
@@ -94,7 +95,7 @@ class Units:
 
 def _store(names: Any, describers: Any, step: Step, shares: list[float]) -> None:
     entries = zip(names, describers, shares, strict=True)
-    step.note(evidence.UNITS, modules={name: describe(share) for name, describe, share in entries})
+    step.note(UNITS, modules={name: describe(share) for name, describe, share in entries})
 
 
 def _by_name(found: dict[int, Any], calls: Calls) -> dict[tuple[str, str | None], list[Any]]:
