@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
+import time
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,16 +16,20 @@ from opentelemetry import metrics, trace
 
 from otel_ml._faults import contain
 from otel_ml._version import __version__
-from otel_ml.telemetry import names, private
+from otel_ml.telemetry import bulk, names, private
 from otel_ml.telemetry.aggregation import NO_EXAMPLES, Examples
-from otel_ml.telemetry.instruments import Instrument
+from otel_ml.telemetry.instruments import DURATION_BOUNDS, Instrument
 from otel_ml.telemetry.meters import Cap, Labels, Meter, attributes_of
 from otel_ml.telemetry.outbox import Outbox
 from otel_ml.telemetry.sending import variables
-from otel_ml.telemetry.views import recording_function
+from otel_ml.telemetry.views import Recording
 from otel_ml.tensors import Summary
 
 NAME = "the application's providers"
+
+_FEW, _MANY = 16, 1000  # Values
+_PATIENCE = 1.0  # Seconds
+_refreshers: weakref.WeakKeyDictionary[Any, list[Callable[[], None]]] = weakref.WeakKeyDictionary()
 
 
 def global_provider(signal: variables.Signal) -> Any:
@@ -68,10 +74,38 @@ def catch_up_first(provider: Any, catch_up: Callable[[bool], None]) -> Callable[
     return undo
 
 
+def refresh_when_collected(provider: Any, tick: Callable[[], None], outbox: Outbox) -> Callable[[], None]:
+    """A reader finds every call so far, since it first asks a gauge of ours, which has no value.
+
+    Returns what undoes it. An instrument cannot be taken back, so the next run finds that one.
+    """
+    process = os.getpid()
+
+    def refresh() -> None:
+        try:
+            if os.getpid() == process and not private.on_our_thread():
+                tick()
+                outbox.wait(time.monotonic() + _PATIENCE)
+        except Exception as error:
+            contain(error, "handing over to the application's provider")
+
+    def observe(options: object) -> list[metrics.Observation]:
+        for each in refreshers[:]:
+            each()
+        return []
+
+    if (refreshers := _refreshers.setdefault(provider, fresh := [])) is fresh:
+        provider.get_meter(names.SCOPE, __version__).create_observable_gauge(
+            "ml.telemetry.refresh", [observe]
+        )
+    refreshers.append(refresh)
+    return partial(refreshers.remove, refresh)
+
+
 class _Call(NamedTuple):
     instrument: Instrument
     labels: Labels
-    values: list[float]
+    values: npt.NDArray[Any]
     examples: Examples = NO_EXAMPLES
 
 
@@ -85,9 +119,8 @@ class ApplicationMeter(Meter):
         self, provider: metrics.MeterProvider, common: Mapping[str, Any], outbox: Outbox, max_series: int
     ) -> None:
         super().__init__(Cap(max_series))
-        self._meter = provider.get_meter(names.SCOPE, __version__)
-        self._common, self._outbox = common, outbox
-        self._functions: dict[Instrument, Any] = {}
+        self._provider, self._common, self._outbox = provider, common, outbox
+        self._recordings: dict[Instrument, Recording] = {}
         self._calls: list[_Call] = []
 
     def record(
@@ -98,7 +131,7 @@ class ApplicationMeter(Meter):
         examples: Examples = NO_EXAMPLES,
     ) -> None:
         if self.cap.admits(instrument, (instrument.name, labels)):
-            self._calls.append(_Call(instrument, labels, values.tolist(), examples))
+            self._calls.append(_Call(instrument, labels, values, examples))
 
     def gauge(self, instrument: Instrument, labels: Labels, value: float) -> None:
         self.record(instrument, labels, np.array([value]))
@@ -112,12 +145,35 @@ class ApplicationMeter(Meter):
     def hand_over(self) -> None:
         calls, self._calls = self._calls, []
         if calls:
-            self._outbox.put(partial(self._make, calls), items=sum(len(call.values) for call in calls))
+            items = sum(len(call.values) for call in calls)
+            if items >= _MANY:
+                # Recording takes only CPU, so a caller that is ahead of it loses nothing by waiting.
+                self._outbox.wait(time.monotonic() + _PATIENCE)
+            self._outbox.put(partial(self._make, calls), items=items)
 
     def _make(self, calls: list[_Call]) -> None:
         for instrument, labels, values, examples in calls:
-            if instrument not in self._functions:
-                self._functions[instrument] = recording_function(self._meter, instrument)
-            record, attributes = self._functions[instrument], attributes_of(self._common, instrument, labels)
-            for index, value in enumerate(values):
-                record(value, attributes, examples[index].span if index in examples else None)
+            if instrument not in self._recordings:
+                self._recordings[instrument] = Recording(self._meter_for(instrument), instrument)
+            recording, attributes = (
+                self._recordings[instrument],
+                attributes_of(self._common, instrument, labels),
+            )
+            # The first makes the series, and those with a span may become its exemplars.
+            singly = sorted({0, *examples}) if len(values) else []
+            for index in singly:
+                recording.record(
+                    values[index].item(), attributes, examples[index].span if index in examples else None
+                )
+            rest = np.delete(values, singly) if len(values) > 1 else values[:0]
+            worth_it = instrument.kind == "duration" and len(rest) >= _FEW
+            if not (worth_it and bulk.add(recording.histogram, attributes, rest)):
+                for value in rest.tolist():
+                    recording.record(value, attributes, None)
+
+    def _meter_for(self, instrument: Instrument) -> metrics.Meter:
+        """A meter has one list of buckets for a name, so each further list gets a scope of its own."""
+        if instrument.bounds == DURATION_BOUNDS:
+            return self._provider.get_meter(names.SCOPE, __version__)
+        buckets = ",".join(map(str, instrument.bounds))
+        return self._provider.get_meter(names.SCOPE, __version__, attributes={"ml.buckets": buckets})

@@ -7,7 +7,7 @@ comes out. Views never select by attribute value, so one answer serves all of an
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -107,7 +107,7 @@ class Views:
             default = view.ExplicitBucketHistogramAggregation(instrument.bounds)
         reader = export.InMemoryMetricReader(preferred_aggregation={Histogram: default})
         provider = MeterProvider([reader], Resource({}), shutdown_on_exit=False, views=self._views, **_QUIET)
-        record = recording_function(provider.get_meter(names.SCOPE, __version__), instrument)
+        record = Recording(provider.get_meter(names.SCOPE, __version__), instrument).record
         for value in values:
             record(value, dict.fromkeys(_default(instrument).keys, "probe"), None)
         data = reader.get_metrics_data()
@@ -115,24 +115,33 @@ class Views:
         return data.resource_metrics[0].scope_metrics[0].metrics if data and data.resource_metrics else ()
 
 
-def recording_function(meter: Any, instrument: Instrument) -> Any:
-    """Create the instrument on a real meter, and return its `record(value, attributes, span)`."""
-    described = instrument.name, instrument.unit, instrument.description
-    if instrument.kind == "gauge":
-        record = meter.create_gauge(*described).set
-    elif instrument.kind == "counter":
-        record = meter.create_counter(*described).add
-    elif instrument.kind == "level":
-        record = meter.create_up_down_counter(*described).add
-    else:
-        try:
-            advice = instrument.bounds if instrument.kind == "duration" else None
-            record = meter.create_histogram(*described, explicit_bucket_boundaries_advisory=advice).record
-        except TypeError:  # Before OpenTelemetry 1.30.
-            record = meter.create_histogram(*described).record
-    if "context" not in record.__code__.co_varnames:
-        return lambda value, attributes, span: record(value, attributes)
-    return lambda value, attributes, span: record(value, attributes, context=_inside(span))
+class Recording:
+    """An instrument, created on a real meter."""
+
+    def __init__(self, meter: Any, instrument: Instrument) -> None:
+        described = instrument.name, instrument.unit, instrument.description
+        if instrument.kind == "gauge":
+            self._record = meter.create_gauge(*described).set
+        elif instrument.kind == "counter":
+            self._record = meter.create_counter(*described).add
+        elif instrument.kind == "level":
+            self._record = meter.create_up_down_counter(*described).add
+        else:
+            try:
+                advice = instrument.bounds if instrument.kind == "duration" else None
+                self.histogram = meter.create_histogram(
+                    *described, explicit_bucket_boundaries_advisory=advice
+                )
+            except TypeError:  # Before OpenTelemetry 1.30.
+                self.histogram = meter.create_histogram(*described)
+            self._record = self.histogram.record
+        self._takes_context = "context" in self._record.__code__.co_varnames
+
+    def record(self, value: float, attributes: Mapping[str, Any], span: trace.SpanContext | None) -> None:
+        if self._takes_context:
+            self._record(value, attributes, context=_inside(span))
+        else:
+            self._record(value, attributes)
 
 
 def _inside(span: trace.SpanContext | None) -> Context:
