@@ -60,7 +60,7 @@ class Destinations:
         max_series: int,
         feeder: Feeder,
     ) -> None:
-        self._identity, self._epoch, self._views = identity, epoch, views
+        self._identity, self.epoch, self._views = identity, epoch, views
         self._max_series, self._feeder = max_series, feeder
         providers = {signal: providers[signal] or application.global_provider(signal) for signal in SIGNALS}
         self._resource = resource.of_process(identity, private.resource_of(providers["metrics"]))
@@ -251,11 +251,12 @@ class Destinations:
         outbox = self._application[signal] = Outbox(f"{signal} to {application.NAME}", QUEUE[signal])
         self._undo.append(application.catch_up_first(provider, self._feeder.catch_up))
         if signal == "traces":
-            self._application_tracer = Replayer(provider, self._identity, self._epoch)
+            self._application_tracer = Replayer(provider, self._identity, self.epoch)
             self._application_tracer.attempt = self._replayer.attempt
         else:
             private.tame()
             self._views.adopt(private.views_of(provider))
+            self._undo.append(application.refresh_when_collected(provider, self._feeder.tick, outbox))
             self._application_meter = ApplicationMeter(provider, self.common, outbox, self._max_series)
 
     def _add_stock(self, signal: Signal, only: str | None) -> None:
