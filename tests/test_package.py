@@ -14,7 +14,9 @@ import pytest
 import otel_ml
 from tests.recorded import ROOT, Recorded, python
 
-EXTENSIONS = {"otel_ml/store/_crc32c.abi3.so", "otel_ml/tensors/_kernel.abi3.so"}
+EXTENSIONS = {
+    f"otel_ml/{name}.abi3.so" for name in ("store/_crc32c", "tensors/_kernel", "recording/_sigterm")
+}
 
 SCRIPT = """
     import json, sys

@@ -26,6 +26,8 @@ _PARSERS: dict[str, Callable[[Given], Any]] = {
     "quiet": values.boolean,
     "upload_timeout": values.seconds,
     "max_series": values.interval,
+    "max_folder_size": values.size,
+    "stall_timeout": values.seconds,
     "profile_steps": values.step_range,
     "find_origin": values.boolean,
 }
@@ -54,6 +56,8 @@ class Settings:
     quiet: bool = False
     upload_timeout: float = 30.0
     max_series: int = 20_000
+    max_folder_size: int | None = None
+    stall_timeout: float = 10.0
     profile_steps: range | None = None
     find_origin: bool = False
     sources: dict[str, str] = field(default_factory=dict, compare=False)

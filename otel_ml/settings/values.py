@@ -57,6 +57,16 @@ def step_range(given: Given) -> range:
     return steps
 
 
+def size(given: Given) -> int:
+    """Bytes, or so many of a unit."""
+    match = re.fullmatch(r"(.*?)\s*(?:([kmgt])(i?))?b?", str(given.value).strip().lower(), re.DOTALL)
+    assert match is not None  # Every part may be empty.
+    number = _number(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if not 100_000 <= number < math.inf:
+        raise given.refuse("a size of 100kB or more, such as 500MB or 2GiB")
+    return int(number)
+
+
 def seconds(given: Given) -> float:
     number = _number(given.value)
     if not 0 <= number < math.inf:

@@ -16,6 +16,19 @@ from otel_ml.store.streams import Cursor, Streams
 
 STREAM = "notes"
 
+# No progress for `seconds` in `phase`, against a `usual` step. `state` is "stalled", "resumed", or with several
+# ranks "excused", with an `excuse`. `waiting` for other ranks is true, false, or null if it may be. `stack` is
+# outermost first, and `where` its innermost frame of the user's.
+STALL = "stall"
+# What ended the process. `cause` is "exception", "memory", "interrupt" or "signal", which the program may have
+# `handled`. With `error`, `message`, `phase`, `where`, `stack` and `resident` bytes.
+FAILURE = "failure"
+# Bytes: `resident`, their `limit`, and if there are `accelerators`, each one's `allocated`, `reserved` and `peak`.
+MEMORY = "memory"
+# Totals so far, of those above 0: `traces` and `metrics` not delivered, `files` and `raw` steps not written,
+# `series` over the limit, and bytes `pruned`.
+DROPPED = "dropped"
+
 # Parameters that are fingerprinted together, once: `key`, `names`, the hash's `method`, and `group`, which is
 # the first of the ranks that must hold the same values, or null. Read both with `fingerprints.compare`.
 ROSTER = "roster"

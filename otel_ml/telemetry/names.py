@@ -24,6 +24,9 @@ MEMORY_STATE = "ml.memory.state"
 COMPONENT_NAME = "ml.component.name"
 PIPELINE_NAME = "ml.pipeline.name"
 ERROR_TYPE = "error.type"
+INCIDENT_PHASE = "ml.incident.phase"
+STALL_WAITING = "ml.stall.waiting"
+STACK = "code.stacktrace"
 
 # Metrics
 STEP_DURATION = "ml.step.duration"
