@@ -1,0 +1,107 @@
+"""Which calls of an estimator are a pipeline's or a stage's, and under which name and mode."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from otel_ml.adapters.base import Patches
+from otel_ml.adapters.sklearn import composites, private
+from otel_ml.adapters.sklearn.scopes import NO_STAGES, Roster, Scope, scope
+from otel_ml.adapters.sklearn.workers import Entry, Tasks
+from otel_ml.adapters.stages.guards import Guard
+from otel_ml.adapters.stages.hooks import Hooks
+from otel_ml.adapters.stages.naming import Path, names_of
+from otel_ml.recording.components import Block, Component
+from otel_ml.recording.components.scopes import batch_size
+from otel_ml.telemetry.step import EVAL, TRAIN
+
+# With None, a method has the mode of what it is called from: fitting transforms too.
+_MODES: dict[str, str | None] = {
+    **dict.fromkeys(("fit", "fit_transform", "fit_predict", "fit_resample", "partial_fit"), TRAIN),
+    **dict.fromkeys(("predict", "predict_proba", "predict_log_proba", "decision_function", "score_samples")),
+    **dict.fromkeys(("transform", "inverse_transform")),
+    "score": EVAL,
+}
+_METHODS = tuple(_MODES)
+_CLONE = "__sklearn_clone__"
+_STAGE_METHODS = (*_METHODS, _CLONE)
+
+_component = lru_cache(maxsize=1024)(Component)
+_hooks: Hooks | None = None  # The latest. A method that the program holds may outlive a run, as at a fork.
+
+
+def instrument(patches: Patches) -> list[str]:
+    """Returns the hook points that are missing. It does nothing where it is in effect already."""
+    global _hooks
+    if _hooks is not None and _hooks.patches.active:
+        return []
+    _hooks = Hooks(patches, _is_wanted, _choose)
+    base, parallel = private.base_of_composites(), private.parallel_class()
+    if base is not None:
+        _hooks.add_family(base, _METHODS, only=composites.list_name)
+    if parallel is not None:
+        Hooks(patches, lambda _: True, Tasks.choose).add(parallel, ("__call__",))
+    return [name for name, found in (("_BaseComposition", base), ("Parallel", parallel)) if found is None]
+
+
+def hook_stages(stages: list[tuple[str, Any]]) -> None:
+    if (hooks := _hooks) is not None:
+        for _, stage in stages:
+            hooks.add(type(stage), _STAGE_METHODS)
+
+
+def _is_wanted(estimator: Any) -> bool:
+    return composites.is_composite(estimator) or estimator in scope.get().roster
+
+
+def _choose(method: str, args: list[Any], kwargs: dict[str, Any]) -> Guard | None:
+    estimator, outer, hooks = args[0], scope.get(), _hooks
+    if hooks is None or not hooks.patches.active or outer.estimator is estimator:
+        return None
+    is_stage, is_composite = estimator in outer.roster, composites.is_composite(estimator)
+    if method == _CLONE:
+        return _Cloning(outer, outer.roster.step_of(estimator)) if is_stage else None
+    if is_stage:
+        path, names = (*outer.path, outer.roster.step_of(estimator)), outer.names
+    elif is_composite:
+        path, names = _as_outermost(estimator, outer)
+    else:
+        return None
+
+    mode, roster = _MODES[method] or outer.mode, NO_STAGES
+    if is_composite:
+        stages = composites.declared(estimator) if _MODES[method] == TRAIN else composites.fitted(estimator)
+        roster = Roster(stages)
+        hook_stages(stages)
+    name, size = names.get(path) or type(estimator).__name__, batch_size(tuple(args[1:2]), kwargs)
+    if outer.log is None:
+        block = Block(_component(name), mode, size, estimator)
+        return Guard(scope, Scope(estimator, path, names, roster, mode), block)
+    outer.log.append(entry := Entry(name, mode, size))
+    return Guard(scope, Scope(estimator, path, names, roster, mode, entry.inside), entry)
+
+
+def _as_outermost(composite: Any, outer: Scope) -> tuple[Path, Any]:
+    """One that a stage hides, as a search does, has that stage's step in all its names."""
+    names = names_of(tuple(composites.tree(composite)))
+    if outer.estimator is None:
+        return (), names
+    holder = outer.path[-1] if outer.path else "inner"
+    return (holder,), {(holder, *path): _inside(holder, name) for path, name in names.items()}
+
+
+def _inside(holder: str, name: str) -> str:
+    return name.replace("[", f"[{holder}.", 1) if "[" in name else f"{name}[{holder}]"
+
+
+class _Cloning(Guard):
+    """A `ColumnTransformer` fits clones of its stages, and so does a pipeline with `memory`."""
+
+    def __init__(self, outer: Scope, step: str) -> None:
+        super().__init__(scope, outer._replace(roster=NO_STAGES))
+        self._roster, self._step = outer.roster, step
+
+    def returned(self, result: Any) -> Any:
+        self._roster.add_clone(self._step, result)
+        return result

@@ -1,0 +1,41 @@
+"""What scikit-learn and joblib do not promise to keep: a base class, and the insides of parallel tasks."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+_LOCAL_PROCESSES = ("LokyBackend", "MultiprocessingBackend")
+
+
+def base_of_composites() -> type | None:
+    """With it, we learn of `ColumnTransformer` whenever the program imports that."""
+    return getattr(sys.modules.get("sklearn.utils.metaestimators"), "_BaseComposition", None)
+
+
+def parallel_class() -> type | None:
+    return getattr(sys.modules.get("sklearn.utils.parallel"), "Parallel", None)
+
+
+def function_of(task: Any) -> Any:
+    """None unless scikit-learn's own `delayed` made the task."""
+    holder = task[0] if isinstance(task, tuple) and len(task) == 3 else None
+    return getattr(holder, "function", None) if type(holder).__name__ == "_FuncWrapper" else None
+
+
+def replace_function(task: Any, function: Any) -> None:
+    task[0].function = function
+
+
+def uses_local_processes(parallel: Any) -> bool:
+    """Those can import us, which a cluster's workers may not."""
+    return _backend(parallel) in _LOCAL_PROCESSES
+
+
+def is_sequential(parallel: Any) -> bool:
+    return _backend(parallel) == "SequentialBackend"
+
+
+def _backend(parallel: Any) -> str:
+    """It is settled only once the call has begun."""
+    return type(getattr(parallel, "_backend", None)).__name__

@@ -1,0 +1,155 @@
+"""Follow a pipeline into joblib's threads and processes.
+
+A worker process only notes its calls down. They travel back with the task's result and count in the process
+that asked for the work, so its statistics are whole when `fit` returns, whatever `n_jobs` was.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import itemgetter
+from typing import Any, ClassVar
+
+from otel_ml._faults import contain
+from otel_ml.adapters.base import Patches
+from otel_ml.adapters.sklearn import composites, private
+from otel_ml.adapters.sklearn.scopes import Roster, Scope, scope
+from otel_ml.adapters.stages.guards import Guard, Guarded
+from otel_ml.recording.components import Call, Carried, Component, current, record
+from otel_ml.telemetry.stamps import now
+from otel_ml.telemetry.step import EVAL
+
+# What these packages' tasks do with a model, apart from fitting it, is to evaluate it.
+_EVALUATING = ("sklearn.model_selection.", "sklearn.inspection.", "sklearn.feature_selection.")
+
+Stages = list[tuple[str, Any]]
+
+
+class Entry:
+    """A call in a worker process, and the block that times it. The clock is the whole machine's."""
+
+    def __init__(self, name: str, mode: str | None, size: int | None) -> None:
+        self.name, self.mode, self.size = name, mode, size
+        self.start = self.end = 0
+        self.error: str | None = None
+        self.inside: list[Entry] = []
+
+    def __enter__(self) -> None:
+        self.start = now()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.end = now()
+        self.error = type(error).__name__ if isinstance(error, Exception) else None
+
+
+class Tasks(Guard):
+    """Those of one call of `Parallel`. It may take them from its iterable on another thread."""
+
+    by_ticket: ClassVar[weakref.WeakValueDictionary[int, Tasks]] = weakref.WeakValueDictionary()
+    _tickets = itertools.count()
+
+    def __init__(self, parallel: Any) -> None:
+        self.outer = scope.get()
+        super().__init__(scope, self.outer)
+        self._parallel = parallel
+        self.call, self.carried = current(), Carried()
+        self.ticket = next(self._tickets)
+
+    @classmethod
+    def choose(cls, method: str, args: list[Any], kwargs: dict[str, Any]) -> Tasks | None:
+        if len(args) != 2 or not isinstance(args[1], Iterable):
+            return None
+        tasks = cls(args[0])
+        args[1] = map(tasks._follow, args[1])
+        return tasks
+
+    def _follow(self, task: Any) -> Any:
+        try:
+            if (function := private.function_of(task)) is not None:
+                given, outer = (*task[1], *task[2].values()), self.outer
+                stages = [(outer.roster.step_of(each), each) for each in given if each in outer.roster]
+                if stages or any(map(composites.holds_composite, given)):
+                    private.replace_function(task, _Task(function, self, stages))
+        except Exception as error:
+            contain(error, "following a pipeline into a parallel task")
+        return task
+
+    def take_turns(self) -> bool:
+        return private.is_sequential(self._parallel)
+
+    def can_report_back(self) -> bool:
+        return self.outer.log is None and private.uses_local_processes(self._parallel)
+
+
+class _Task(Guarded):
+    """Called, it runs in this process. Pickled, it is on its way to another."""
+
+    def __init__(self, function: Callable[..., Any], tasks: Tasks, stages: Stages) -> None:
+        evaluates = str(getattr(function, "__module__", "")).startswith(_EVALUATING)
+        inner = tasks.outer._replace(roster=Roster(stages), mode=EVAL if evaluates else tasks.outer.mode)
+        carried = function if tasks.take_turns() else partial(tasks.carried.run, function)
+        super().__init__(carried, lambda args, kwargs: Guard(scope, inner))
+        self._function, self._tasks, self._stages, self._inner = function, tasks, stages, inner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tasks, inner = self._tasks, self._inner
+        if not tasks.can_report_back():
+            return itemgetter(0), ((self._function,),)
+        Tasks.by_ticket[tasks.ticket] = tasks
+        # The enclosing estimator stays here. All that matters there is whether there is one.
+        bare = Scope(None if inner.estimator is None else True, inner.path, inner.names, mode=inner.mode)
+        return _in_worker, (self._function, tasks.ticket, bare, self._stages)
+
+
+def _in_worker(function: Callable[..., Any], ticket: int, bare: Scope, stages: Stages) -> Guarded:
+    return Guarded(function, lambda args, kwargs: _Noting(ticket, bare, stages))
+
+
+class _Noting(Guard):
+    """A worker outlives the run, so it is patched only for the length of the task."""
+
+    def __init__(self, ticket: int, bare: Scope, stages: Stages) -> None:
+        from otel_ml.adapters.sklearn import calls
+
+        self._ticket, self._patches = ticket, Patches()
+        self._log: list[Entry] = []
+        super().__init__(scope, bare._replace(roster=Roster(stages), log=self._log))
+        calls.instrument(self._patches)
+        calls.hook_stages(stages)
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._patches.undo()
+
+    def returned(self, result: Any) -> Any:
+        return _Result(self._ticket, self._log, result)
+
+
+class _Result:
+    """Unpickling it counts the calls and gives the task's own result, so joblib never sees it."""
+
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, self._parts
+
+
+def _arrived(ticket: int, log: list[Entry], result: Any) -> Any:
+    try:
+        if (tasks := Tasks.by_ticket.get(ticket)) is not None:
+            _count(log, tasks.call)
+    except Exception as error:
+        contain(error, "counting a worker's calls")
+    return result
+
+
+def _count(log: list[Entry], outer: Call | None) -> None:
+    for entry in log:
+        component = Component(entry.name, mode=entry.mode)
+        call = record(component, entry.start, entry.end, outer=outer, error=entry.error, size=entry.size)
+        if call is not None:
+            _count(entry.inside, call)
