@@ -41,6 +41,10 @@ class Patches:
 class Adapter(ABC):
     """Tells a run's loops what a framework does. It is made once the program has imported the framework."""
 
+    patches_late = (
+        False  # It patches classes as it meets them, perhaps over another's, so it is undone first.
+    )
+
     def __init__(self, run: Run, module: str) -> None:
         self.run, self.module = run, module
         self.patches = Patches()

@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     modules: tuple[str, ...]  # The import of each of these brings one in.
     has_callback: bool = True
     has_profiler: bool = False  # In its module `profiler`.
+    part_of: str | None = None  # Disabling that one disables it too.
 
 
 # By their names in OTEL_ML_DISABLED_ADAPTERS.
@@ -34,12 +35,32 @@ ADAPTERS = {
     "mxnet": Entry("mxnet", "MXNetAdapter", ("mxnet",), has_callback=False),
     "lightning": Entry("lightning", "LightningAdapter", ("lightning.pytorch", "pytorch_lightning")),
     "transformers": Entry("transformers", "TransformersAdapter", ("transformers.trainer",)),
+    "hf_pipeline": Entry(
+        "hf_pipeline",
+        "PipelineAdapter",
+        ("transformers.pipelines.base",),
+        has_callback=False,
+        part_of="transformers",
+    ),
+    "sklearn": Entry("sklearn", "ScikitLearnAdapter", ("sklearn.pipeline",), has_callback=False),
+    "deeppavlov": Entry(
+        "deeppavlov",
+        "DeepPavlovAdapter",
+        ("deeppavlov", "deeppavlov.core.trainers.fit_trainer"),
+        has_callback=False,
+    ),
 }
-ALIASES = {"pytorch": "torch", "pytorch_lightning": "lightning", "huggingface": "transformers"}
+ALIASES = {
+    "pytorch": "torch",
+    "pytorch_lightning": "lightning",
+    "huggingface": "transformers",
+    "scikit-learn": "sklearn",
+}
 
 
 def is_disabled(name: str, settings: Settings) -> bool:
-    return name in {ALIASES.get(each, each) for each in settings.disabled_adapters}
+    disabled = {ALIASES.get(each, each) for each in settings.disabled_adapters}
+    return name in disabled or (name in ADAPTERS and ADAPTERS[name].part_of in disabled)
 
 
 class Adapters:
@@ -66,6 +87,7 @@ class Adapters:
 
     def stop(self) -> None:
         self._watcher.stop()
+        self._adapters.sort(key=lambda adapter: adapter.patches_late)
         while self._adapters:
             adapter = self._adapters.pop()
             base.at_work.pop(adapter.module, None)

@@ -8,11 +8,12 @@ from otel_ml._faults import contain, warn_once
 
 _WARNED = "_OTEL_ML_WARNED"
 _tried = False
+switched_on = False  # From outside the program, by the variable or a launcher.
 
 
 def start(*, asked: bool = False) -> None:
     """Never raises: a bad setting costs one warning, and the program runs unrecorded."""
-    global _tried
+    global _tried, switched_on
     if _tried:  # A virtual environment reads its `.pth` files twice.
         return
     _tried = True
@@ -22,6 +23,7 @@ def start(*, asked: bool = False) -> None:
 
         try:
             if enabled() or (asked and not os.environ.get("OTEL_ML_ENABLED", "").strip()):
+                switched_on = True
                 init()._owner = False  # So that the program's own `with init():` ends the run.
         except SettingError as error:
             # The program's child processes start up the same way, and need not repeat it.
@@ -42,8 +44,8 @@ class Instrumentor:
         start(asked=True)
 
     def uninstrument(self, **options: object) -> None:
-        global _tried
+        global _tried, switched_on
         from otel_ml.adapters.session import shutdown
 
-        _tried = False
+        _tried = switched_on = False
         shutdown()
