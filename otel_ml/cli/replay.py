@@ -6,6 +6,7 @@ import argparse
 from typing import Any
 
 from otel_ml._faults import printable
+from otel_ml._text import counted
 from otel_ml.cli import terminal
 from otel_ml.cli.arguments import add_run_arguments
 from otel_ml.settings import SettingError
@@ -17,17 +18,36 @@ _NOUNS = {"traces": "spans", "metrics": "metric points"}
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "replay",
-        help="send a stored run to an OTLP endpoint",
+        help="send a stored run to an OTLP endpoint, or a spool to S3",
         description="Send a stored run's spans and metrics, with their original times. "
         "The OTEL_EXPORTER_OTLP_* variables apply, as in a live run.",
         epilog="example: otel-ml replay runs/first --endpoint http://localhost:4318",
     )
     add_run_arguments(parser)
     parser.add_argument("--endpoint", metavar="URL", help="for both signals, in place of the variables")
+    parser.add_argument(
+        "--upload",
+        action="store_true",
+        help="the folder is a spool that S3 did not get: send it, and delete it",
+    )
     parser.set_defaults(handler=_replay)
 
 
+def _upload(arguments: argparse.Namespace) -> int:
+    from otel_ml.store.leftovers import send_spool
+
+    if arguments.endpoint or arguments.attempt:
+        raise SettingError(
+            "--upload goes with neither --endpoint nor --attempt: a spool knows its destination"
+        )
+    files, url = send_spool(arguments.folder)
+    terminal.say(printable(f"Sent {counted(files, 'file')} to {url}"))
+    return 0
+
+
 def _replay(arguments: argparse.Namespace) -> int:
+    if arguments.upload:
+        return _upload(arguments)
     from otel_ml.cli.contents import Contents
     from otel_ml.cli.progress import Progress
     from otel_ml.cli.replaying.sending import Replay

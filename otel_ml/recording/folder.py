@@ -2,36 +2,41 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from otel_ml._faults import warn_once
 from otel_ml.collections import CollectionKeys, as_mode
 from otel_ml.recording.catalog import Catalog, Use
 from otel_ml.recording.measuring import Due, reductions
 from otel_ml.recording.options import Options
 from otel_ml.store import share
-from otel_ml.store.notes import Note
+from otel_ml.store.notes import DROPPED, Note
 from otel_ml.store.table import StepBlock
 from otel_ml.telemetry.outbox import Outbox
 from otel_ml.telemetry.step import LOSS, Step
 
-QUEUE_BYTES = 256 * 2**20
+QUEUE_BYTES = 256 * 2**20  # For raw tensors, and as much again for all else.
+PATIENCE = 30.0  # Seconds that the end of a run waits for a disk that has stopped answering.
+_LARGE_FILE = 2**24  # A profile, which must not push the steps out of the queue.
 _RECORD_BYTES = 1000  # Roughly what a tensor's summary, or a step's row, holds of the queue.
 
 
 class Folder:
-    """Writes on its own thread. Nothing is dropped to keep up: with the queue full, the caller waits."""
+    """Writes on its own thread. Raw tensors are not dropped to keep up: with the queue full, the caller waits."""
 
     def __init__(self, options: Options, catalog: Catalog) -> None:
         settings = options.settings
         self.writer = share.lead(
             options.origin, settings.out_dir, options.working_directory, settings.upload_timeout
         )
+        self.writer.limit_size(settings.max_folder_size)
         self.writer.start()
-        self.outbox = Outbox(f"the run folder {self.writer.root}", QUEUE_BYTES, lossless=True)
+        self.outbox = Outbox(f"the run folder {self.writer.root}", QUEUE_BYTES)
         self.worker = self.writer.member.worker
         self.written = False
         self._catalog = catalog
@@ -48,7 +53,8 @@ class Folder:
         self.outbox.put(partial(self.writer.write_hyperparameters, dict(hyperparameters)))
 
     def write_file(self, name: str, data: bytes) -> None:
-        self.outbox.put(partial(self.writer.write_file, name, data), size=len(data))
+        write = partial(self.writer.write_file, name, data)
+        self.outbox.put(write, size=len(data), precious=len(data) > _LARGE_FILE)
 
     def place_of(self, name: str) -> str:
         self.writer.attempt_number()  # Until that is claimed, its folder is not known.
@@ -58,7 +64,7 @@ class Folder:
         if (manager := self._catalog.copy_if_changed()) is not None:
             self.outbox.put(partial(self.writer.write_collections, manager))
 
-    def file(self, step: Step, time: int, due: Due, charge: Callable[[int], None]) -> None:
+    def file(self, step: Step, at: int, due: Due, charge: Callable[[int], None]) -> None:
         tensors, shapes, summaries = {}, {}, {}
         reduced: dict[str, dict[str, float]] = {}
         for reading, use in due:
@@ -68,10 +74,11 @@ class Folder:
                 summaries[name] = reading.summary
             if use.raw and reading.raw is not None:
                 tensors[name] = reading.raw
-            if use.shape:
+            if use.shape or reading.shard:
                 shapes[name] = reading.shape
             if use.filed and not (use.from_summary and name in tensors):
                 reduced[name] = {**reduced.get(name, {}), **reductions(reading, use)}
+        raw = bool(tensors)
         for name, value, uses in self._scalar_tensors(step):
             for use in uses:
                 if use.filed and use.schedules[step.mode] in step.due:
@@ -79,7 +86,7 @@ class Folder:
                     tensors.setdefault(name, value)
         if tensors or reduced or shapes or summaries:
             self.write_collections()  # First, so that a live reader never finds a tensor with no collection.
-            place = as_mode(step.mode), step.number, step.global_number, time
+            place = as_mode(step.mode), step.number, step.global_number, at
             write = partial(
                 self.writer.write_step,
                 *place,
@@ -87,13 +94,30 @@ class Folder:
                 reductions=reduced,
                 shapes=shapes,
                 summaries=summaries,
+                shards={reading.name: reading.shard for reading, _ in due if reading.shard},
+                raw=raw,
             )
             size = sum(array.nbytes for array in tensors.values()) + (len(due) + 1) * _RECORD_BYTES
-            self.outbox.put(write, size=size, charge=charge)
+            self.outbox.put(write, size=size, charge=charge, precious=raw)
 
-    def close(self) -> None:
-        self.outbox.put(self.writer.end, items=0)
-        self.outbox.close()
+    def dropped(self) -> dict[str, int]:
+        outbox = self.outbox
+        return {"files": outbox.dropped, "raw": outbox.precious_dropped, "pruned": self.writer.pruned}
+
+    def close(self, dropped: Callable[[], Mapping[str, int]] = dict) -> None:
+        """`dropped` gives the run's losses, which are its last note."""
+
+        def note_losses() -> None:
+            if counts := dropped():
+                self.writer.append_notes([Note(DROPPED, None, None, time.time_ns(), counts)])
+
+        self.outbox.put(note_losses, items=0)
+        if moving := self.outbox.wait_while_it_moves(PATIENCE):
+            self.outbox.put(self.writer.end, items=0)
+            moving = self.outbox.wait_while_it_moves(PATIENCE + self.writer.upload_timeout)
+        if not moving:
+            warn_once((self, "stuck"), f"{self.outbox.name} does not answer, so what is left is given up")
+        self.outbox.close(time.monotonic())
 
     def _append(self, block: StepBlock) -> None:
         self.writer.append_steps(block)

@@ -61,13 +61,19 @@ class Loops:
                 deferral.catch_up()
 
     def activity(self) -> Activity | None:
-        """Of the loop that did something last, rather than of a thread that only fetches for it."""
         self.catch_up()
-        loops = [loop for loop in list(self._all.values()) if loop.latest is not None or loop.phase]
-        if not loops:
+        if (leader := self.leading()[1]) is None:
             return None
-        phase = max(loops, key=lambda loop: (loop.boundaries > 0, getattr(loop.latest, "end", 0))).phase
-        return Activity(PHASE_NAMES[phase] if phase else OTHER, max(loop.last_end for loop in loops))
+        last_end = max((loop.last_end for loop in list(self._all.values())), default=0)
+        return Activity(PHASE_NAMES[phase] if (phase := leader.phase) else OTHER, last_end)
+
+    def leading(self) -> tuple[int | None, Loop | None]:
+        """The loop that did something last, rather than one that only fetches for it; and its thread."""
+        busy = [(thread, loop) for thread, loop in list(self._all.items()) if loop.latest or loop.phase]
+        if not busy:
+            return None, None
+        thread, loop = max(busy, key=lambda each: (each[1].boundaries > 0, getattr(each[1].latest, "end", 0)))
+        return thread.ident, loop
 
     def flush(self, *, only_dead: bool = False) -> None:
         for thread in list(self._all):

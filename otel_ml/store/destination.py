@@ -6,6 +6,7 @@ from typing import Protocol
 
 from otel_ml.store import attempts, layout, step_files
 from otel_ml.store.disk import DiskFolder
+from otel_ml.store.pruning import Quota
 
 _IDENTITY_BYTES = 4096
 
@@ -34,9 +35,9 @@ class DiskDestination:
     segment_bytes = 256 << 20
     left_in: str | None = None
 
-    def __init__(self, root: str, member: attempts.Member) -> None:
+    def __init__(self, root: str, member: attempts.Member, quota: Quota | None = None) -> None:
         self.folder = DiskFolder(attempts.claim(DiskFolder(root), member).path)
-        self._member = member
+        self._member, self._quota = member, quota
         self._identity = self._read_identity()
 
     @property
@@ -47,7 +48,10 @@ class DiskDestination:
         self._still_ours().put(name, data)
 
     def append(self, name: str, data: bytes) -> None:
-        self._still_ours().append(name, data)
+        folder = self._still_ours()
+        if self._quota is not None:
+            self._quota.enforce(folder)
+        folder.append(name, data)
 
     def add_step(self, files: step_files.StepFiles, may_exist: bool) -> None:
         step_files.store(self._still_ours(), files, may_exist)

@@ -44,6 +44,13 @@ class DiskFolder:
                     found[entry.name] = entry.stat().st_size
         return found
 
+    def dated(self, directory: str, prefix: str) -> Iterator[tuple[str, int, float]]:
+        for folder in (name for name in self.entries(directory) if name.startswith(prefix)):
+            for entry in self._scan(f"{directory}/{folder}"):
+                with contextlib.suppress(FileNotFoundError):
+                    status = entry.stat(follow_symlinks=False)
+                    yield f"{folder}/{entry.name}", status.st_size, status.st_mtime
+
     def size(self, name: str) -> int:
         return os.stat(self._resolve(name)).st_size
 

@@ -67,14 +67,20 @@ class Client:
     def list(self, bucket: str, prefix: str, delimiter: str = "", after: str | None = None) -> dict[str, int]:
         """Each key's size. With a delimiter, also the common prefixes, of size zero."""
         found: dict[str, int] = {}
-        optional = {name: value for name, value in (("Delimiter", delimiter), ("StartAfter", after)) if value}
-        while True:
-            page = self.call("list_objects_v2", Bucket=bucket, Prefix=prefix, **optional)
+        for page in self.pages(bucket, prefix, delimiter, after):
             found.update((item["Key"], item["Size"]) for item in page.get("Contents", ()))
             found.update((item["Prefix"], 0) for item in page.get("CommonPrefixes", ()))
+        # After StartAfter, SeaweedFS can run on past the prefix.
+        return {key: size for key, size in found.items() if key.startswith(prefix)}
+
+    def pages(
+        self, bucket: str, prefix: str, delimiter: str = "", after: str | None = None
+    ) -> Iterator[dict[str, Any]]:
+        optional = {name: value for name, value in (("Delimiter", delimiter), ("StartAfter", after)) if value}
+        while True:
+            yield (page := self.call("list_objects_v2", Bucket=bucket, Prefix=prefix, **optional))
             if not page.get("IsTruncated"):
-                # After StartAfter, SeaweedFS can run on past the prefix.
-                return {key: size for key, size in found.items() if key.startswith(prefix)}
+                return
             optional["ContinuationToken"] = page["NextContinuationToken"]
 
     def _connect(self) -> Any:
@@ -134,6 +140,15 @@ class S3Folder:
     def files(self, directory: str, depth: int = 1) -> dict[str, int]:
         listed = self._list(directory, "").items()
         return {name: size for name, size in listed if name.count("/") == depth - 1 and name[-1:] not in "/"}
+
+    def dated(self, directory: str, prefix: str) -> Iterator[tuple[str, int, float]]:
+        above = f"{self._key(directory)}/"
+        for page in self._client.pages(self._bucket, above + prefix):
+            for item in page.get("Contents", ()):
+                yield item["Key"].removeprefix(above), item["Size"], item["LastModified"].timestamp()
+
+    def remove(self, name: str) -> None:
+        self._call("delete_object", name)
 
     def size(self, name: str) -> int:
         return int(self._call("head_object", name)["ContentLength"])

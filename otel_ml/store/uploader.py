@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import shlex
 import threading
 import time
 
 from otel_ml import _faults
 from otel_ml.store import attempts, step_files
+from otel_ml.store.disk import DiskFolder
 from otel_ml.store.errors import DamagedData
 from otel_ml.store.folder import is_s3
 from otel_ml.store.limits import MAX_JSON_BYTES
+from otel_ml.store.pruning import Quota
 from otel_ml.store.s3 import Client, Refused, S3Folder, import_botocore
-from otel_ml.store.spool import SEGMENT_BYTES, Parcel, Spool
+from otel_ml.store.spool import SEGMENT_BYTES, Earlier, Spool
 
 # After a kill, about this much is missing from S3. Each round costs a request for each file that grew.
 INTERVAL = 3.0
@@ -25,11 +28,11 @@ class S3Destination:
     segment_bytes = SEGMENT_BYTES
     left_in: str | None = None
 
-    def __init__(self, url: str, member: attempts.Member) -> None:
+    def __init__(self, url: str, member: attempts.Member, quota: Quota) -> None:
         # On this thread, because a fork in the middle of another thread's import leaves the child stuck.
         import_botocore()
         self.location = url
-        self._url, self._member = url, member
+        self._url, self._member, self._quota = url, member, quota
         self._spool: Spool | None = None
         self._root = self._open_root(timeout=20.0)
         self._remote: S3Folder | None = None
@@ -51,7 +54,8 @@ class S3Destination:
         self._open_spool().put(name, data)
 
     def append(self, name: str, data: bytes) -> None:
-        self._open_spool().append(name, data)
+        quota = self._quota
+        self._open_spool().append(name, data, min(self.segment_bytes, quota.piece), quota.limit)
 
     def add_step(self, files: step_files.StepFiles, may_exist: bool) -> None:
         self._open_spool().add_step(files, may_exist)
@@ -75,6 +79,7 @@ class S3Destination:
             return
         path = self.left_in = self._spool.folder.path
         message = f"not everything reached {self.location} ({self._problem}); the rest stays in {path}"
+        message += f" (send it with: otel-ml replay --upload {shlex.quote(path)})"
         _faults.logger.warning("otel-ml: %s", _faults.printable(message))  # Too important to be rationed.
         self._spool.close(finished)
 
@@ -84,7 +89,7 @@ class S3Destination:
 
     def _open_spool(self) -> Spool:
         if self._spool is None:
-            self._spool = Spool(self._member)
+            self._spool = Spool(self._member, self._url)
             self._wake.set()  # Claim at once, so that launches get their attempts in order.
         return self._spool
 
@@ -118,32 +123,40 @@ class S3Destination:
 
     def _round(self, closing: bool) -> None:
         if self._spool is not None:
-            remote = self._claim()
+            remote = self._claim(self._spool)
             for name in self._spool.waiting():
                 if self._out_of_time():
                     return
                 self._send(self._spool, remote, name)
+            self._prune(remote)
             if closing and self._finished:
                 attempts.finish(remote, self._member)
         self._done = closing
 
-    def _claim(self) -> S3Folder:
+    def _prune(self, remote: S3Folder) -> None:
+        try:
+            self._quota.enforce(remote)
+        except Refused as error:  # Leave to write need not be leave to delete.
+            _faults.warn_once((self._url, "prune"), f"cannot keep the run within max_folder_size: {error}")
+
+    def _claim(self, spool: Spool) -> S3Folder:
         if self._remote is None:
             claimed = attempts.claim(self._root, self._member)
             assert isinstance(claimed, S3Folder)
             self._remote, self.location = claimed, claimed.path
+            spool.label(claimed.path)
         return self._remote
 
     def _send(self, spool: Spool, remote: S3Folder, name: str) -> None:
         try:
             parcel, captured = spool.take(name)
-            if parcel.continues:
-                _fetch_earlier_records(spool, remote, parcel)
+            if parcel.continues and parcel.index_file:
+                spool.prepend(name, fetch_earlier_records(spool.folder, remote, name, parcel.index_file))
                 parcel, captured = spool.take(name)
             if parcel.keep:
                 remote.put(name, captured)
             else:
-                _upload(spool, remote, parcel)
+                upload(spool.folder, remote, name, parcel.size)
             if parcel.index_file:
                 remote.put(parcel.index_file, captured)
             spool.sent(parcel)
@@ -152,25 +165,22 @@ class S3Destination:
             self._lost, self._problem = True, error
 
 
-def _upload(spool: Spool, remote: S3Folder, parcel: Parcel) -> None:
-    starts = range(0, parcel.size, PART_BYTES)
-    parts = (spool.folder.read_range(parcel.name, at, min(PART_BYTES, parcel.size - at)) for at in starts)
+def upload(source: DiskFolder, remote: S3Folder, name: str, size: int) -> None:
+    starts = range(0, size, PART_BYTES)
+    parts = (source.read_range(name, at, min(PART_BYTES, size - at)) for at in starts)
     if len(starts) > 1:
-        remote.put_parts(parcel.name, parts)
+        remote.put_parts(name, parts)
     else:
-        remote.put(parcel.name, b"".join(parts))
+        remote.put(name, b"".join(parts))
 
 
-def _fetch_earlier_records(spool: Spool, remote: S3Folder, parcel: Parcel) -> None:
+def fetch_earlier_records(folder: DiskFolder, remote: S3Folder, name: str, index_file: str) -> Earlier | None:
     """An object cannot be appended to, so a step that grows after its upload is sent again whole."""
-    assert parcel.index_file is not None
     try:
-        earlier_index = remote.read(parcel.index_file, MAX_JSON_BYTES)
+        earlier = Earlier(f"{name}.earlier.tmp", remote.read(index_file, MAX_JSON_BYTES))
     except FileNotFoundError:
-        spool.start_afresh(parcel.name)
-        return
-    download = f"{parcel.name}.earlier.tmp"
-    spool.folder.put(download)
-    for start in range(0, remote.size(parcel.name), PART_BYTES):
-        spool.folder.append(download, remote.read_range(parcel.name, start, PART_BYTES))
-    spool.prepend(parcel.name, download, earlier_index)
+        return None
+    folder.put(earlier.file)
+    for start in range(0, remote.size(name), PART_BYTES):
+        folder.append(earlier.file, remote.read_range(name, start, PART_BYTES))
+    return earlier

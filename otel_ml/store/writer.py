@@ -18,8 +18,10 @@ from otel_ml.store import attempts, events, index, layout, notes, step_files, ta
 from otel_ml.store.destination import Destination, DiskDestination
 from otel_ml.store.folder import is_s3
 from otel_ml.store.limits import MAX_STEP
+from otel_ml.store.pruning import Quota
 from otel_ml.store.summaries import encode as encode_summaries
 from otel_ml.tensors import Summary
+from otel_ml.tensors.shards import Shard
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
@@ -47,7 +49,8 @@ class RunWriter:
         self.led = False  # A recorder keeps the step table and the collections, or did.
         self.first_free_step = 0  # The global steps below it were used before the recorder came.
         self.left_in: str | None = None  # After `end`, the folder that holds what could not be uploaded.
-        self._upload_timeout = upload_timeout
+        self.upload_timeout = upload_timeout
+        self._quota = Quota(self.member)
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._destination: Destination | None = None
@@ -93,6 +96,15 @@ class RunWriter:
         """The attempt's folder or URL, or `out_dir` before the claim."""
         return self._location if self._destination is None else self._destination.location
 
+    @property
+    def pruned(self) -> int:
+        """The bytes that were deleted to keep the folder within its size."""
+        return self._quota.pruned
+
+    def limit_size(self, folder_bytes: int | None) -> None:
+        """Of the attempt, which its ranks share evenly. None is the default for each rank."""
+        self._quota.resize(folder_bytes)
+
     def start(self) -> None:
         """Start the uploader for S3 now: while Python exits, it may be too late. This writes nothing."""
         if is_s3(self.root)[0]:
@@ -123,11 +135,14 @@ class RunWriter:
         reductions: Mapping[str, Mapping[str, float]] = _NOTHING,
         shapes: Mapping[str, tuple[int, ...]] = _NOTHING,
         summaries: Mapping[str, Summary] = _NOTHING,
+        shards: Mapping[str, Shard] = _NOTHING,
+        raw: bool = True,
     ) -> None:
         """Save a step's tensors, or add to a step saved before. The arrays must not change during the call.
 
         A tensor that has only a summary stays out of smdebug's files, and so does its shape. To index that
-        shape all the same, list the tensor in `reductions`, with none if need be.
+        shape all the same, list the tensor in `reductions`, with none if need be. Only a step that is not `raw` may
+        be refused for the folder's size.
         """
         mode_step, global_step = int(mode_step), int(global_step)
         if not (0 <= mode_step <= MAX_STEP and 0 <= global_step <= MAX_STEP):
@@ -138,13 +153,15 @@ class RunWriter:
                 indexed_shapes[name] = shape
         if summaries:
             self._append(
-                "summaries", encode_summaries(mode, (mode_step, global_step, time_ns), summaries, shapes)
+                "summaries",
+                encode_summaries(mode, (mode_step, global_step, time_ns), summaries, shapes, shards),
             )
         if arrays or indexed_shapes or any(reductions.values()):
             meta = index.Meta(mode, mode_step, layout.event_file(global_step, self.member.worker))
             stamp = events.stamp(mode, mode_step, global_step, time_ns)
             content = step_files.encode(meta, stamp, arrays, reductions, indexed_shapes)
             index_file = layout.index_file(global_step, self.member.worker)
+            self._quota.admit_events(sum(map(len, content[0])) + len(content[1]), raw=raw)
             self._add_step(global_step, step_files.StepFiles(meta.event_file, index_file, *content))
 
     def write_file(self, name: str, data: bytes) -> None:
@@ -177,7 +194,7 @@ class RunWriter:
                 self._segments = {stream: (number + 1, 0) for stream, (number, _) in self._segments.items()}
         try:
             if destination is not None:
-                destination.close(self._finished, self._upload_timeout)
+                destination.close(self._finished, self.upload_timeout)
                 self._location, self.left_in = destination.location, destination.left_in
         finally:
             self.close()
@@ -197,7 +214,7 @@ class RunWriter:
             if _shared.writers.get(self.root) is self:
                 del _shared.writers[self.root]
         if self._destination is not None:
-            self._destination.close(self._finished, self._upload_timeout)
+            self._destination.close(self._finished, self.upload_timeout)
 
     def hold(self) -> bool:
         """Become a further holder, unless it is closed."""
@@ -219,7 +236,7 @@ class RunWriter:
                 if ours.run_id != theirs.run_id:
                     with suppress(OSError):  # The recorder's own writes will fail too, and say so.
                         self._open().put(layout.RUN_ID, theirs.run_id.encode())
-            self._upload_timeout = to._upload_timeout
+            self.upload_timeout = to.upload_timeout
             return True
 
     def _writing(self) -> threading.RLock:
@@ -235,9 +252,9 @@ class RunWriter:
             if is_s3(self.root)[0]:
                 from otel_ml.store.uploader import S3Destination
 
-                self._destination = S3Destination(self.root, self.member)
+                self._destination = S3Destination(self.root, self.member, self._quota)
             else:
-                self._destination = DiskDestination(self.root, self.member)
+                self._destination = DiskDestination(self.root, self.member, self._quota)
         return self._destination
 
     def _add_step(self, step: int, files: step_files.StepFiles) -> None:
@@ -250,9 +267,11 @@ class RunWriter:
         with self._writing():
             destination = self._open()
             number, size = self._segments.get(stream, (self._first_segment, 0))
+            self._quota.count(len(data))
             destination.append(layout.segment_file(self.member.worker, stream, number), data)
             size += len(data)
-            self._segments[stream] = (number, size) if size < destination.segment_bytes else (number + 1, 0)
+            full = size >= min(destination.segment_bytes, self._quota.piece)
+            self._segments[stream] = (number + 1, 0) if full else (number, size)
 
 
 def _absolute(path: str) -> str:

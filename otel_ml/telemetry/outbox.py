@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from otel_ml._faults import contain, warn_once
 
@@ -16,26 +16,29 @@ _LAST_PAUSE = 0.4
 Charge = Callable[[int], None]  # Is told the CPU time that something took.
 
 
-class _Job(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Job:
     run: Callable[[], object]
     items: int
     size: int
     charge: Charge | None
+    precious: bool
 
 
 class Outbox:
-    """Runs jobs in order. When it is full, a `lossless` one makes the caller wait; others drop the oldest.
+    """Runs jobs in order. When it is full the oldest is dropped; but never a `precious` job, whose caller waits.
 
     A job that raises has failed, and its items count as dropped.
     """
 
-    def __init__(self, name: str, capacity: int, *, lossless: bool = False) -> None:
+    def __init__(self, name: str, capacity: int) -> None:
         self.name = name
         self.dropped = 0
-        self._capacity, self._lossless = capacity, lossless
+        self.precious_dropped = 0  # Jobs that failed, or were given up at the end.
+        self._capacity = capacity
         self._jobs: deque[_Job] = deque()
         self._running: _Job | None = None
-        self._size = 0
+        self._size = {False: 0, True: 0}  # Precious jobs have a capacity of their own.
         self._closed = False
         self._deadline: float | None = None
         self._changed = threading.Condition()
@@ -50,25 +53,28 @@ class Outbox:
         items: int = 1,
         size: int | None = None,
         charge: Charge | None = None,
+        precious: bool = False,
     ) -> None:
         """`size` counts against the capacity, and is `items` unless given."""
-        job = _Job(run, items, items if size is None else size, charge)
+        job = _Job(run, items, items if size is None else size, charge, precious)
         if not self.thread.is_alive():
             self.hurry(time.monotonic())  # The caller cannot be kept waiting for another try.
             self._run(job)
             return
         with self._changed:
-            while self._jobs and self._size + job.size > self._capacity:
-                if self._lossless:
+            while self._size[precious] + job.size > self._capacity and (oldest := self._oldest(precious)):
+                if precious:
                     warn_once(
-                        self, f"{self.name} is slower than the run, which now waits so that nothing is lost"
+                        (self, "waits"),
+                        f"{self.name} is slower than the run, which now waits so that no raw tensor is lost",
                     )
                     self._changed.wait()
                 else:
                     warn_once(self, f"{self.name} cannot keep up; the oldest telemetry for it is dropped")
-                    self._drop(self._jobs.popleft())
+                    self._jobs.remove(oldest)
+                    self._drop(oldest)
             self._jobs.append(job)
-            self._size += job.size
+            self._size[precious] += job.size
             self._changed.notify_all()
 
     def wait(self, deadline: float | None = None) -> bool:
@@ -76,6 +82,16 @@ class Outbox:
         with self._changed:
             timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
             return self._changed.wait_for(lambda: not self._jobs and self._running is None, timeout)
+
+    def wait_while_it_moves(self, patience: float) -> bool:
+        """Wait until all is done, or until one job has taken `patience` seconds, and one for each megabyte."""
+        with self._changed:
+            while self._jobs or self._running is not None:
+                job = self._running
+                seconds = patience + (0 if job is None else job.size / 1e6)
+                if not self._changed.wait_for(lambda job=job: self._running is not job, seconds):  # type: ignore[misc]
+                    return False
+            return True
 
     def pause(self, seconds: float) -> bool:
         """For a job that will try again. A deadline cuts the wait short; False if it leaves no time."""
@@ -105,15 +121,24 @@ class Outbox:
             while self._jobs:
                 self._drop(self._jobs.popleft())
             if self._running is not None:
-                self.dropped += self._running.items
+                self._count(self._running)
             self._changed.notify_all()
         if done and self.thread.is_alive():
             self.thread.join()
         return done
 
+    def _oldest(self, precious: bool) -> _Job | None:
+        return next((job for job in self._jobs if job.precious == precious), None)
+
     def _drop(self, job: _Job) -> None:
-        self._size -= job.size
-        self.dropped += job.items
+        self._size[job.precious] -= job.size
+        self._count(job)
+
+    def _count(self, job: _Job) -> None:
+        if job.precious:
+            self.precious_dropped += 1
+        else:
+            self.dropped += job.items
 
     def _work(self) -> None:
         while self._next():
@@ -123,11 +148,12 @@ class Outbox:
     def _next(self) -> bool:
         with self._changed:
             if self._running is not None:
-                self._size -= self._running.size
+                self._size[self._running.precious] -= self._running.size
                 self._running = None
                 self._changed.notify_all()
             self._changed.wait_for(lambda: self._jobs or self._closed)
             self._running = self._jobs.popleft() if self._jobs else None
+            self._changed.notify_all()
             return self._running is not None
 
     def _run(self, job: _Job | None) -> None:
@@ -142,7 +168,8 @@ class Outbox:
         except Exception as error:
             contain(error, f"writing to {self.name}")
         finally:
-            if not delivered:
-                self.count_dropped(job.items)
+            with self._changed:
+                if not (delivered or self._closed):  # Closing has counted it.
+                    self._count(job)
             if job.charge is not None:
                 job.charge(time.thread_time_ns() - started)

@@ -130,7 +130,8 @@ class PushChannel(Channel):
             self._courier.complain(Answer(Cause.SILENCE))
         if self._timeline is not None and self.delivered:
             # A query for the present finds no point that was moved ahead of it.
-            time.sleep(max(min(self._timeline.time / 1e9 - time.time(), deadline - time.monotonic()), 0))
+            ahead = self._timeline.lead / 1e9 - (time.monotonic() - self._sent)
+            time.sleep(max(min(ahead, deadline - time.monotonic()), 0))
 
     def _post(self) -> None:
         items, self._items = self._items if self._timeline is None else self._timeline.take(), []

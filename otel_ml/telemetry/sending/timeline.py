@@ -37,6 +37,11 @@ class Timeline:
     def __len__(self) -> int:
         return len(self._points)
 
+    @property
+    def lead(self) -> int:
+        """How far the latest point was moved."""
+        return self.time - self._given
+
     def add(self, points: Iterable[tuple[Stream, Any]]) -> None:
         """Points that share a time still do afterwards."""
         for item in points:

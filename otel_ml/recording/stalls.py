@@ -1,0 +1,147 @@
+"""Tell a step that is stuck from one that is merely long, and say so while it is stuck."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from otel_ml import _faults
+from otel_ml.recording.position import Position, locate
+from otel_ml.recording.stacks import Stack
+from otel_ml.store.incidents import describe_stall
+from otel_ml.store.notes import STALL, Note
+from otel_ml.telemetry.stamps import OTHER, now
+from otel_ml.telemetry.step import PREDICT, TRAIN
+
+if TYPE_CHECKING:
+    from otel_ml.recording.flight import FlightRecorder
+    from otel_ml.recording.run import Run
+
+USUAL_STEPS = 10  # A stall is at least so many steps long, and twice any pause that its phase got over.
+# In multiples of the limit: how long mere work excuses, and how long a known kind of work does while idle.
+WORKING, KNOWN = 6, 60
+_BUSY = 0.05  # Of one core.
+_MAX_WARNINGS, _FRAMES_SHOWN = 5, 8
+
+_AWAY, _DEBUGGER, _WORKING = "outside the loop", "debugger", "working"
+_NAMED = {
+    "evaluation": re.compile(r"(\b|_)(eval|val(id(at(e|ion))?)?(\b|_)|test(ing)?(\b|_))", re.I),
+    "checkpoint": re.compile(r"checkpoint|ckpt|(\b|_)save(\b|_)", re.I),
+    "compiling": re.compile(r"compil|warm_?up", re.I),
+}
+
+
+@dataclass
+class _Pause:
+    """A time without progress."""
+
+    moved: int
+    phase: str
+    seconds: float  # That we have watched: a process that was suspended was not stalled.
+    cpu: float
+    next_note: float = 0.0
+    state: str = ""
+    told: Note | None = None
+    warned: bool = False
+    typical: bool = True  # It may come again.
+
+
+class Stalls:
+    def __init__(self, run: Run, flight: FlightRecorder) -> None:
+        self._run, self._recorder, self._flight = run, run.recorder, flight
+        self.least = run.recorder.options.settings.stall_timeout
+        self._identity = run.recorder.options.origin.identity()
+        self._pause: _Pause | None = None
+        self._longest: dict[str, float] = {}
+        self._warnings = 0
+
+    def look(self, elapsed: float) -> None:
+        """`elapsed` is the time since the last look."""
+        last, pause = self._recorder.last, self._pause
+        # A healthy run gets no further, and so pays nothing. Its last step may be one batch old.
+        recent = last is not None and now() - last.end < self.least * 0.5e9
+        position = None if recent else locate(self._run)
+        if pause is not None and (position is None or position.moved != pause.moved):
+            self._resume(pause)
+            self._pause = pause = None
+        if position is None:
+            return
+        if pause is None:
+            seconds = min((now() - position.moved) / 1e9, self.least * 0.5 + elapsed)
+            self._pause = _Pause(position.moved, position.phase, seconds, time.process_time())
+            return
+        cpu, pause.cpu = pause.cpu, time.process_time()
+        pause.seconds += elapsed
+        usual = self._recorder.pipeline.usual_seconds(position.mode)
+        limit = max(self.least, USUAL_STEPS * (usual or 0), 2 * self._longest.get(position.phase, 0))
+        if pause.seconds >= limit:
+            self._judge(pause, position, usual, limit, busy=pause.cpu - cpu > _BUSY * elapsed)
+
+    def _judge(self, pause: _Pause, at: Position, usual: float | None, limit: float, *, busy: bool) -> None:
+        stack, several = Stack.of_thread(at.thread), self._identity.world_size > 1
+        waiting = several and (
+            at.phase == "wait" or stack.in_collective or (None if stack.may_wait else False)
+        )
+        excuse = self._excuse(at, stack, first=usual is None, busy=busy, waiting=bool(waiting))
+        pause.typical = excuse in (None, _WORKING)
+        lapsed = pause.seconds >= limit * WORKING if excuse == _WORKING else pause.seconds >= limit * KNOWN
+        if lapsed and excuse not in (_AWAY, _DEBUGGER) and (excuse == _WORKING or not busy):
+            excuse = None
+        state = "excused" if excuse else "stalled"
+        if excuse and not several:
+            return
+        if pause.seconds >= pause.next_note or (state == "stalled" and pause.state != state):
+            pause.next_note, pause.state = 2 * pause.seconds, state
+            data = {"state": state, "seconds": round(pause.seconds, 2), "usual": usual, "phase": at.phase}
+            data |= {"waiting": waiting, "excuse": excuse, **stack.described()}
+            pause.told = Note(STALL, at.mode, at.number, time.time_ns(), data)
+            # The many ranks that wait for one hold their peace, unless that one cannot speak.
+            if not (excuse or pause.warned) and (waiting is False or pause.seconds >= limit * WORKING):
+                pause.warned = True
+                self._warn(pause.told)
+            self._flight.stalled(pause.told, at)
+
+    def _excuse(self, at: Position, stack: Stack, *, first: bool, busy: bool, waiting: bool) -> str | None:
+        sites = self._recorder.sites
+        # A server that waits for its next request looks like a loop that waits for its next batch.
+        serving = at.mode == PREDICT and (
+            not at.is_within_a_step or (at.step is not None and at.step.fetching)
+        )
+        if stack.at_prompt or not (
+            waiting or (not serving and (at.is_within_a_step or sites.in_loop(stack)))
+        ):
+            return _AWAY
+        if stack.in_debugger:
+            return _DEBUGGER
+        if first:
+            return "first step"
+        if stack.compiling:
+            return "compiling"
+        if waiting:
+            return None
+        names = sites.detours(stack) if at.phase == OTHER or at.mode == TRAIN and at.loop else []
+        for excuse, pattern in _NAMED.items():
+            if (at.mode == TRAIN or excuse != "evaluation") and any(map(pattern.search, [at.phase, *names])):
+                return excuse
+        return _WORKING if busy and at.phase == OTHER else None
+
+    def _resume(self, pause: _Pause) -> None:
+        if pause.typical and self._recorder.last is not None and self._recorder.last.number:
+            self._longest[pause.phase] = max(pause.seconds, self._longest.get(pause.phase, 0))
+        if pause.told is not None:
+            data: Mapping[str, Any] = {
+                **pause.told.data,
+                "state": "resumed",
+                "seconds": round(pause.seconds, 2),
+            }
+            self._flight.resumed(pause.told._replace(data=data))
+
+    def _warn(self, note: Note) -> None:
+        self._warnings += 1
+        if self._warnings <= _MAX_WARNINGS:
+            head = f"otel-ml: rank {self._identity.rank} is stalled: {describe_stall(note)}"
+            lines = [head, *(f"    {frame}" for frame in note.data["stack"][-_FRAMES_SHOWN:])]
+            _faults.logger.warning("%s", "\n".join(map(_faults.printable, lines)))
