@@ -128,8 +128,8 @@ class PhaseMarker:
         else:
             stamps = step.stamps
             stamps += (self._closing, now())
-            if kind is not None:
-                step.phase_error = kind
+            if kind is not None and kind is not step.phase_error:
+                step.phase_error, step.failed_in = kind, self._opening
             if len(stamps) > MAX_STAMPS:
                 fold(stamps)
 

@@ -56,7 +56,7 @@ class Turns(Generic[Batch]):
         DATA.__enter__()
 
     def __exit__(self, kind: type[BaseException] | None, *failure: object) -> None:
-        DATA.__exit__(None, None, None)
+        DATA.__exit__(kind, None, None)
         step = self._step
         if step is None:
             return

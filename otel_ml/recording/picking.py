@@ -27,6 +27,10 @@ class Picker:
         self._usual = 0.0
         self.step_time = 0.0  # What the budget's shares are shares of.
 
+    @property
+    def usual_seconds(self) -> float | None:
+        return self._usual / 1e9 or None
+
     def observe(self, block: StepBlock) -> None:
         if len(block.steps):
             self._recent = np.concatenate((self._recent, block.durations[-_REMEMBERED:]))[-_REMEMBERED:]

@@ -17,10 +17,12 @@ from otel_ml.recording.catalog import Catalog
 from otel_ml.recording.components.steps import follow_components
 from otel_ml.recording.folder import Folder
 from otel_ml.recording.lane import Lane
+from otel_ml.recording.last_steps import LastSteps
 from otel_ml.recording.picking import Picker, telling_steps
 from otel_ml.recording.report import Outcome, Tally
 from otel_ml.recording.settling import settle
 from otel_ml.recording.vitals import Vitals
+from otel_ml.store.incidents import Incidents
 from otel_ml.store.notes import Note
 from otel_ml.store.table import StepBlock
 from otel_ml.telemetry.aggregation import Example, Examples
@@ -54,6 +56,7 @@ class Pipeline:
         if options.views and self.destinations.shares_metrics:
             warn_once("views", "views= cannot apply to your MeterProvider: give the Views to that provider")
         self.ended_on: str | None = None  # The type of the exception that ends the program.
+        self.incidents, self._last_steps = Incidents(), LastSteps()
         self.folder: Folder | None = None
         if settings.out_dir or settings.profile_steps or self.destinations.wants_folder:
             self.folder = Folder(options, self.catalog)
@@ -95,6 +98,25 @@ class Pipeline:
             self.destinations.add_folder(self.folder.writer, self.folder.outbox)
         self._recorded = True
 
+    @property
+    def recorded(self) -> bool:
+        return self._recorded
+
+    def usual_seconds(self, mode: str) -> float | None:
+        """The median of the mode's recent steps, if it has had any."""
+        return picker.usual_seconds if (picker := self._pickers.get(mode)) else None
+
+    def dropped(self) -> dict[str, int]:
+        """As the note of that name has it."""
+        left_out = max((len(meter.cap.left_out) for meter in self.destinations.meters), default=0)
+        counts = self.destinations.dropped() | (self.folder.dropped() if self.folder else {})
+        return {key: count for key, count in (counts | {"series": left_out}).items() if count}
+
+    def trace_incident(self, note: Note) -> None:
+        """A stall or a failure, and the steps that led up to it."""
+        self._trace(dict(enumerate(self._last_steps.take())))
+        self.destinations.trace_incident(note)
+
     def picks_ahead(self, mode: str, number: int) -> bool:
         return self._picker(mode).ahead(number)
 
@@ -105,15 +127,18 @@ class Pipeline:
 
     def close(self) -> None:
         try:
+            if self.ended_on or getattr(self._recorder.last, "error", None):
+                self._trace(dict(enumerate(self._last_steps.take())))
             if self._recorded:
                 self._send(None)
         finally:
             self._vitals.close()
             self.destinations.close()
         if self.folder is not None:
-            self.folder.close()
+            self.folder.close(self.dropped)
         if self._recorded and self._identity.first and not self._settings.quiet:
-            outcome = Outcome(self.ended_on, *self.destinations.deliveries(), sum(self._drops().values()))
+            outcome = Outcome(self.ended_on, *self.destinations.deliveries(), self.dropped())
+            outcome = outcome._replace(incidents=self.incidents.lines())
             outcome = outcome._replace(components=self._recorder.components.stats())
             if self.folder is not None and self.folder.written:
                 writer = self.folder.writer
@@ -143,6 +168,7 @@ class Pipeline:
         if (profiled := self._recorder.profiled) is not None and profiled.mode == mode:
             traced |= (profiled.steps.start <= block.steps) & (block.steps < profiled.steps.stop)
         examples = self._trace({row: _as_step(steps[row], mode) for row in np.flatnonzero(traced).tolist()})
+        self._last_steps.keep(mode, steps, traced)
         self._count(mode, block, examples)
         measured = np.flatnonzero(picker.measured(block, traced)).tolist()
         numbers = set(block.steps[measured].tolist()) | telling_steps(block)
@@ -208,17 +234,13 @@ class Pipeline:
         ):
             lane.set_interval(interval)
 
-    def _drops(self) -> dict[str, int]:
-        return self.destinations.dropped() | ({"files": self.folder.outbox.dropped} if self.folder else {})
-
     def _send(self, activity: Activity | None) -> None:
         """With no `activity`, for the last time."""
 
         def measure(meters: list[Meter]) -> None:
             if meters:
                 accelerators = [each for read in self._recorder.accelerators for each in read()]
-                left_out = max(len(meter.cap.left_out) for meter in self.destinations.meters)
-                self._vitals.measure(meters, activity, accelerators, self._drops() | {"series": left_out})
+                self._vitals.measure(meters, activity, accelerators, self.dropped())
 
         self._vitals.count_pauses(self.destinations.meters)
         self.destinations.send(measure, everything=activity is None)

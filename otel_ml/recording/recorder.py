@@ -14,6 +14,8 @@ from otel_ml._faults import contain
 from otel_ml.recording.components.ledger import Ledger
 from otel_ml.recording.lane import RUN, Lane
 from otel_ml.recording.options import Options
+from otel_ml.recording.signals import postponed
+from otel_ml.recording.stacks import Sites
 from otel_ml.recording.waits import Waits
 from otel_ml.telemetry.rows import pack
 from otel_ml.telemetry.stamps import now
@@ -79,6 +81,7 @@ class Recorder:
         self._reserved: int | None = None
         self._resumed: dict[str, int] = {}
         self.waits = Waits()
+        self.sites = Sites()
         self._waiting: deque[Step] = deque()
         self._notes: deque[Note] = deque(maxlen=BATCH)
         self.lock = threading.RLock()
@@ -188,6 +191,8 @@ class Recorder:
         lane = self.lanes[step.mode]
         if step.counts:
             self.last = step
+            if step.due or step.number == lane.first:
+                self.sites.note()
             reserved = self._reserved if step.mode == TRAIN and step.number == lane.first else None
             step.global_number = self._take_global_number() if reserved is None else reserved
         if step.late or self._waiting:
@@ -206,7 +211,7 @@ class Recorder:
 
     def drain(self) -> None:
         """Process every finished step, on the calling thread: another would cost the same CPU and more."""
-        with self.lock:
+        with self.lock, postponed():
             self.components.drain()
             batches = {lane: lane.finished[:] for lane in list(self.lanes.values()) if lane.finished}
             for lane, batch in batches.items():

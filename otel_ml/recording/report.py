@@ -6,7 +6,7 @@ import os
 import shlex
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from otel_ml._faults import printable, warn_once
 from otel_ml.recording.components import table
 from otel_ml.recording.measuring import Due
 from otel_ml.store.components import ComponentStats
+from otel_ml.store.incidents import describe_dropped
 from otel_ml.store.table import StepBlock
 from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, TRAIN, Step
 
@@ -29,7 +30,8 @@ class Outcome(NamedTuple):
     error: str | None = None  # The type of the exception that ends the program.
     reached: Sequence[str] = ()
     unreached: Sequence[str] = ()
-    dropped: int = 0
+    dropped: Mapping[str, int] = {}
+    incidents: Sequence[tuple[str, str]] = ()  # Stalls, and how it ended, each with its label.
     folder: str | None = None
     left_in: str | None = None  # The folder that holds what did not get to `folder`.
     components: Sequence[ComponentStats] = ()
@@ -116,11 +118,11 @@ def _non_finite_subject(step: Step, due: Due) -> str | None:
 
 
 def _whereabouts(outcome: Outcome) -> list[str]:
-    lines = []
+    lines = [line for label, text in outcome.incidents for line in _wrapped(f"  {label:7}", text)]
     if outcome.reached:
         lines += _wrapped("  sent   ", ", ".join(outcome.reached))
     if outcome.dropped:
-        lines += _wrapped("  lost   ", f"{outcome.dropped:,} spans, points or records could not be delivered")
+        lines += _wrapped("  lost   ", "; ".join(describe_dropped(outcome.dropped)))
     if outcome.unreached:
         lines += _wrapped(
             _INDENT if outcome.dropped else "  lost   ", f"nothing reached {', '.join(outcome.unreached)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from otel_ml._faults import warn_once
@@ -44,6 +45,7 @@ class MarkedStep(Step):
     def __init__(self, run: Run, outer: MarkedStep | None) -> None:
         self.run = run
         self.outer = outer  # What was current before it.
+        self.thread = get_ident()
         self.stamps = []
         self.end = 0
         self.start = now()
@@ -74,6 +76,10 @@ class Run:
         if step.loop is None:
             step.loop = Loop(self.recorder, self.loops.habits, step)
         return step.loop
+
+    @property
+    def newest(self) -> MarkedStep | None:
+        return self._newest
 
     def current(self) -> MarkedStep | None:
         step = _current()
@@ -141,7 +147,7 @@ class Run:
             outer.stamp(PAUSE, step.start, step.end)
             step.outer = None
         if error is not None and issubclass(error, Exception):
-            step.error = error.__name__
+            step.error, step.failed_in = error.__name__, step.failed_in or 0
         if step.due:
             for watcher in self.recorder.watchers:
                 watcher.step_ends(step)

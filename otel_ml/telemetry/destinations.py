@@ -15,7 +15,8 @@ from opentelemetry.trace import NoOpTracer, Span, SpanContext, Tracer
 
 from otel_ml._faults import warn_once
 from otel_ml.store.launch import Identity
-from otel_ml.telemetry import application, limits, names, private, resource
+from otel_ml.store.notes import Note
+from otel_ml.telemetry import application, incident_spans, limits, names, private, resource
 from otel_ml.telemetry.application import ApplicationMeter
 from otel_ml.telemetry.meters import Meter, PointMeter
 from otel_ml.telemetry.outbox import Charge, Outbox
@@ -23,6 +24,7 @@ from otel_ml.telemetry.sending import stock, variables
 from otel_ml.telemetry.sending.channels import QUEUE, Channel, FolderChannel, PushChannel, ScrapeChannel
 from otel_ml.telemetry.sending.variables import FOLDER, OTLP, SCRAPE, SIGNALS, Signal
 from otel_ml.telemetry.spans import Replayer
+from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import Step
 from otel_ml.telemetry.views import Views
 
@@ -83,6 +85,7 @@ class Destinations:
         self._application_tracer: Replayer | None = None
         self._application_meter: ApplicationMeter | None = None
         self._undo: list[Callable[[], None]] = []
+        self._providers: list[Any] = []  # The application's.
         for signal, provider in providers.items():
             # The API cannot take a tensor's histogram, so those go to the same backend by our own exporter.
             if not provider or signal == "metrics":
@@ -176,6 +179,16 @@ class Destinations:
         for channel in self._of("traces"):
             channel.add(spans, None)
 
+    def trace_incident(self, note: Note) -> None:
+        self._learn_attempt()
+        emit = partial(incident_spans.emit, note=note, at=now(), epoch=self._epoch)
+        with private.quiet():
+            emit(self._replayer)
+        spans, self._collected.spans = self._collected.spans, []
+        self.add_spans(spans)
+        if self._application_tracer is not None:
+            self._application["traces"].put(partial(emit, self._application_tracer))
+
     def publish(self, charge: Charge | None) -> None:
         """Pass on what the meters were given."""
         points = self._points.take_points()
@@ -190,7 +203,7 @@ class Destinations:
         metrics = [channel for channel in due if channel.signal == "metrics"]
         measure(self._meters(metrics))
         if metrics:
-            self._points.stamp(time.time_ns())
+            self._points.stamp(now() + self._epoch)  # Not the wall clock, which can jump.
         self.publish(None)
         totals = self._points.totals() if metrics else []
         for channel in due:
@@ -202,6 +215,18 @@ class Destinations:
         deadline = time.monotonic() + EXIT_SECONDS
         for outbox in list(self._application.values()):
             outbox.wait(deadline)
+
+    def wait(self, deadline: float) -> None:
+        """For what was sent."""
+        pushing = [channel.outbox for channel in self._channels if isinstance(channel, PushChannel)]
+        for outbox in (*pushing, *self._application.values()):
+            outbox.wait(deadline)
+
+    def flush_application(self) -> None:
+        """For a process that is about to die of a signal."""
+        for provider in self._providers:
+            with suppress(Exception):  # They are the application's, and may be shut down already.
+                provider.force_flush()
 
     def dropped(self) -> dict[str, int]:
         counts = Counter[str]({signal: outbox.dropped for signal, outbox in self._application.items()})
@@ -250,6 +275,7 @@ class Destinations:
     def _adopt(self, signal: Signal, provider: Any) -> None:
         outbox = self._application[signal] = Outbox(f"{signal} to {application.NAME}", QUEUE[signal])
         self._undo.append(application.catch_up_first(provider, self._feeder.catch_up))
+        self._providers.append(provider)
         if signal == "traces":
             self._application_tracer = Replayer(provider, self._identity, self.epoch)
             self._application_tracer.attempt = self._replayer.attempt

@@ -111,13 +111,18 @@ class Replayer:
 
     def _add_phases(self, step: Step, root: trace.Span) -> None:
         enclosing = [(step.end, trace.set_span_in_context(root, _NO_PARENT))]
-        for phase in _shown(intervals(step.stamps, step.start, step.end))[:MAX_CHILDREN]:
+        shown = _shown(intervals(step.stamps, step.start, step.end))
+        failed = [phase for phase in shown if phase.code == step.failed_phase()][-1:] if step.error else []
+        for phase in shown[:MAX_CHILDREN]:
             while phase.end > enclosing[-1][0]:
                 enclosing.pop()
             name = PHASE_NAMES[phase.code]
             span = self.tracer.start_span(
                 name, enclosing[-1][1], attributes={names.PHASE: name}, start_time=phase.start + self._epoch
             )
+            if step.error and phase in failed:
+                span.set_attribute(names.ERROR_TYPE, step.error)
+                span.set_status(trace.StatusCode.ERROR, step.error)
             span.end(phase.end + self._epoch)
             enclosing.append((phase.end, trace.set_span_in_context(span, _NO_PARENT)))
 

@@ -83,6 +83,7 @@ class Step:
     scalars: Mapping[str, float] = _NOTHING  # All the scalars, once the step is settled.
     due: frozenset[str] = frozenset()  # The schedules that pick this step for its tensors.
     error: str | None = None
+    failed_in: int | None = None  # The code of the phase that the error came from, or 0 for none.
     skipped = False  # A loss scaler left the update out.
     scaled = False  # A loss scaler was in use, so non-finite gradients are an overflow.
     device_times: dict[int, int] | None = None  # When the accelerator reached each stamp's time.
@@ -98,6 +99,12 @@ class Step:
         self.stamps += (code, start, ~code, end)
         if len(self.stamps) > MAX_STAMPS:
             fold(self.stamps)
+
+    def failed_phase(self) -> int:
+        """An adapter does not say which: it stamps the phase that failed last."""
+        if self.failed_in is None and self.error and self.stamps:
+            return max(self.stamps[-2], ~self.stamps[-2])
+        return self.failed_in or 0
 
     def save(self, name: str, value: float) -> None:
         self._own("saved", dict)[name] = value
@@ -144,7 +151,8 @@ class Step:
 
     def take_values(self, other: Step) -> None:
         """Take over all that `other` holds except its times."""
-        self.error = self.error or other.error
+        if other.error and not self.error:
+            self.error, self.failed_in = other.error, self.failed_in or other.failed_phase()
         self.skipped |= other.skipped
         self.scaled |= other.scaled
         if not other.has_values:

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from otel_ml.cli.contents import Contents
-from otel_ml.cli.showing import components, figures
+from otel_ml.cli.showing import components, figures, incidents
 
 
 def render(contents: Contents) -> str:
@@ -24,6 +24,7 @@ def render(contents: Contents) -> str:
         "components": components.as_json(contents),
         "scalars": {name: _scalar(by_mode) for name, by_mode in scalars.items()},
     }
+    overview |= {key: found for key, found in incidents.as_json(contents).items() if found}
     return json.dumps(_strict(overview), indent=2, allow_nan=False)
 
 
@@ -39,6 +40,8 @@ def _scalar(by_mode: dict[str, dict[str, float]]) -> dict[str, Any]:
 
 
 def _strict(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

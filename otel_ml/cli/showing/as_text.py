@@ -8,7 +8,7 @@ from otel_ml._faults import printable
 from otel_ml._text import counted, duration, number, percent
 from otel_ml.cli.bins import Floats
 from otel_ml.cli.contents import OTHER, Contents, natural_order
-from otel_ml.cli.showing import charts, components, figures, layout, non_finite, tensor_tables
+from otel_ml.cli.showing import charts, components, figures, incidents, layout, non_finite, tensor_tables
 from otel_ml.collections import ModeKeys
 from otel_ml.store.table import Series
 
@@ -25,6 +25,7 @@ def render(contents: Contents, everything: bool = False) -> str:
     scalars = _scalars(contents)
     not_finite, sampled = non_finite.section(contents, scalars, limit)
     body = [
+        *incidents.sections(contents, limit),
         not_finite,
         _steps(contents, timings),
         *(_time(mode, timing, limit) for mode, timing in timings.items()),
