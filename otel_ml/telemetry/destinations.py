@@ -181,7 +181,7 @@ class Destinations:
 
     def trace_incident(self, note: Note) -> None:
         self._learn_attempt()
-        emit = partial(incident_spans.emit, note=note, at=now(), epoch=self._epoch)
+        emit = partial(incident_spans.emit, note=note, at=now(), epoch=self.epoch)
         with private.quiet():
             emit(self._replayer)
         spans, self._collected.spans = self._collected.spans, []
@@ -203,7 +203,7 @@ class Destinations:
         metrics = [channel for channel in due if channel.signal == "metrics"]
         measure(self._meters(metrics))
         if metrics:
-            self._points.stamp(now() + self._epoch)  # Not the wall clock, which can jump.
+            self._points.stamp(now() + self.epoch)  # Not the wall clock, which can jump.
         self.publish(None)
         totals = self._points.totals() if metrics else []
         for channel in due:
