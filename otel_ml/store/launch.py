@@ -8,11 +8,13 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
 
 from otel_ml.store import launchers
 from otel_ml.store.launchers import ALONE, Place, number, variable
+
+_KEY = "otel_ml"
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,14 @@ class Origin:
         self._alone = Identity(f"{time.strftime('%Y%m%d-%H%M%S')}-{launch[:4]}", launch)
         self._host: Identity | None = None  # Whose fork this process is.
         self._forking: Identity | None = None
+        self._recording = ""
         self.settled: Identity | None = None
         _origins.add(self)
 
     def identity(self) -> Identity:
         if self.settled is not None:
             return self.settled
-        hints, host = self._hints(), self._host
+        hints, host = self._hints(), self._host or self._spawner()
         place = _place(hints)
         if host is not None and place in (ALONE, (host.rank, host.world_size)):
             return replace(host, child=os.getpid())
@@ -70,11 +73,34 @@ class Origin:
 
     def settle(self) -> Identity:
         self.settled = self.identity()
+        if self._recording:
+            _heirlooms()[_KEY] = os.getpid(), self._recording, astuple(self.settled)
         return self.settled
+
+    def is_outdated(self) -> bool:
+        """Whether the process has joined a group since it settled, and has another place in that."""
+        settled, hints = self.settled, self._hints()
+        if settled is None or hints.place is None or hints.place[1] == 1:
+            return False
+        return _place(hints) != (settled.rank, settled.world_size)
+
+    def begin(self, out_dir: str | None) -> None:
+        """A recorder has it. Until `end`, children that are spawned with the same settings join its run."""
+        self._recording = repr((self._run_id, out_dir))
+
+    def end(self) -> None:
+        if self.settled is not None and _heirlooms().get(_KEY, [0])[0] == os.getpid():
+            del _heirlooms()[_KEY]
 
     def carry_on(self, earlier: Origin) -> None:
         """Belong to the launch that `earlier` began in this process."""
         self._alone, self._host = earlier._alone, earlier._host
+
+    def _spawner(self) -> Identity | None:
+        if (parent := _multiprocessing_parent()) is None:
+            return None
+        pid, recording, identity = _heirlooms().get(_KEY, (0, "", ()))
+        return Identity(*identity) if (pid, recording) == (parent, self._recording) else None
 
 
 def is_one_of_several() -> bool:
@@ -122,6 +148,13 @@ def _multiprocessing_parent() -> int | None:
     multiprocessing: Any = sys.modules.get("multiprocessing")
     parent = multiprocessing.parent_process() if hasattr(multiprocessing, "parent_process") else None
     return None if parent is None else int(parent.pid)
+
+
+def _heirlooms() -> dict[str, Any]:
+    """What `multiprocessing` hands on to this process's children. Unlike a variable, it reaches no others."""
+    import multiprocessing
+
+    return getattr(multiprocessing.current_process(), "_config", {})
 
 
 def _start_time(pid: int) -> int | None:

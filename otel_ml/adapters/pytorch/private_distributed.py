@@ -15,6 +15,12 @@ _HOOKS_THAT_DO_NOT_AVERAGE = ("post_localSGD_hook", "debugging_hooks")
 _graph_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
 
 
+def group_setter() -> tuple[object, str] | None:
+    """What makes a process group the default, however `init_process_group` was imported."""
+    module = sys.modules.get("torch.distributed.distributed_c10d")
+    return (module, "_update_default_pg") if hasattr(module, "_update_default_pg") else None
+
+
 def has_run(wrapper: Any) -> bool:
     """Whether a DistributedDataParallel has been called."""
     return bool(vars(wrapper).get("_lazy_init_ran", True))
