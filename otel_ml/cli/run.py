@@ -57,7 +57,11 @@ def _run(arguments: argparse.Namespace) -> NoReturn:
 
 
 def _environment(arguments: argparse.Namespace) -> dict[str, str]:
-    environment = {**os.environ, "OTEL_ML_ENABLED": "true", "_OTEL_ML_LAUNCH": os.urandom(8).hex()}
+    from otel_ml.store.launch import is_one_of_several
+
+    environment = {**os.environ, "OTEL_ML_ENABLED": "true"}
+    if not is_one_of_several():  # Under `srun` or `mpirun`, each rank would make up a launch of its own.
+        environment["_OTEL_ML_LAUNCH"] = os.urandom(8).hex()
     for flag, (variable, _, _) in _FLAGS.items():
         if (value := getattr(arguments, variable)) is not None:
             try:
