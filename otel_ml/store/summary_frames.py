@@ -29,7 +29,8 @@ class SummaryFrames:
     """`names` are in the order of their first saving, which is the model's. Of a shard, the worker's own."""
 
     def __init__(self, run: Run, mode: ModeKeys, worker: str) -> None:
-        self._source = run._stored.source
+        self._source, self._catalog = run._stored.source, run._stored.catalog
+        self._mode, self._worker = mode, worker
         self._places: dict[int, list[Place]] = {}
         for step, place in run._stored.summaries.refresh().each(mode, worker):
             if place.mode is mode:
@@ -65,6 +66,11 @@ class SummaryFrames:
             except DAMAGE as error:
                 self._source.damaged(place.file, error)
         return found
+
+    def raw_names(self, step: int) -> set[str]:
+        """The tensors of which the step holds more than a summary: their values."""
+        entries = self._catalog.refresh().at(step, self._mode, self._worker)
+        return {name for entry in entries for name in entry.contents.slots.values}
 
     def _decode(self, place: Place, names: list[str]) -> Iterator[tuple[str, Summary]]:
         data = self._read(place, place.end - place.start) if names else b""

@@ -19,7 +19,7 @@ class Html(str):
     """Markup of our own."""
 
 
-Content: TypeAlias = "str | None | Iterable[Content]"
+Content: TypeAlias = "str | Iterable[Content] | None"
 
 
 class Section(NamedTuple):
@@ -59,7 +59,7 @@ def note(*content: Content) -> Html:
 
 
 def chart(kind: str, title: str, caption: str = "", **data: object) -> Html:
-    """A figure for the script's function `kind` to draw. Arrays travel as bytes, which also keeps their NaNs."""
+    """A figure for the script's function `kind` to draw. Arrays travel as bytes, which keeps their NaNs."""
     numbers = json.dumps(_plain(data), separators=(",", ":"), allow_nan=False).translate(_IN_SCRIPT)
     return tag(
         "figure",

@@ -36,15 +36,16 @@ def read(contents: Contents) -> Charts:
         timeline = _Timeline(contents) if mode is EVAL and TRAIN in contents.modes else None
         for name, series in contents.scalars(mode):
             key = name, mode
-            if timeline and (means := timeline.means(*series)):
-                if len(means[0]) > 1 or len(series[0]) == 1 or (name, TRAIN) in charts:
-                    key, series = (name, TRAIN), means
+            means = timeline.means(*series) if timeline else None
+            # The batches of a lone evaluation say more than their mean, unless training has a curve to join.
+            if means and (len(means[0]) > 1 or len(series[0]) == 1 or (name, TRAIN) in charts):
+                key, series = (name, TRAIN), means
             most = steps.MOST_POINTS if name == LOSS else room
             charts.setdefault(key, []).append(steps.curve(mode.name.lower(), *series, most))
+    aliases = {*contents.collections.get(CollectionKeys.LOSSES, ())} - {LOSS}  # smdebug's names for it.
     for name, mode in [*charts]:
-        if name != LOSS and name in contents.collections.get(CollectionKeys.LOSSES, ()):
-            if _same(charts[name, mode], charts.get((LOSS, mode), [])):  # smdebug's name for it.
-                del charts[name, mode]
+        if name in aliases and _same(charts[name, mode], charts.get((LOSS, mode), [])):
+            del charts[name, mode]
     return dict(sorted(charts.items(), key=lambda item: (item[0][0] != LOSS, natural_order(item[0][0]))))
 
 

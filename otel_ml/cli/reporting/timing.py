@@ -30,7 +30,8 @@ def section(contents: Contents, findings: Sequence[Finding]) -> Section | None:
             tag("div.grid", _stack(table, findings), _durations(table, findings)),
             _mishaps(table),
         ]
-        title = f"{counted(len(table.steps), steps.along(mode))}, {duration(table.durations.sum(dtype=float) / 1e9)}"
+        total = duration(table.durations.sum(dtype=float) / 1e9)
+        title = f"{counted(len(table.steps), steps.along(mode))}, {total}"
         content.append(markup.folded(title, parts) if content else parts)
     return Section("time", "Time by phase", content) if content else None
 

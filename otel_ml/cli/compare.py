@@ -1,0 +1,89 @@
+"""`otel-ml compare`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from typing import Any
+
+from otel_ml.cli import terminal
+from otel_ml.cli.progress import Progress
+from otel_ml.settings import SettingError
+
+_FOUND_SOMETHING = 1
+_WORK = 1000
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "compare",
+        help="say how a run differs from another",
+        description="Say which hyperparameters differ, what got slower in B beyond the noise, and where the "
+        "losses and tensors part ways. The status is 1 if it finds any of those.",
+        epilog="example: otel-ml compare runs/main runs/change --fail-over 5%",
+    )
+    parser.add_argument("first", metavar="A", help="the run to compare with: a folder, or s3://bucket/prefix")
+    parser.add_argument("second", metavar="B", help="the run to judge")
+    parser.add_argument(
+        "--attempts",
+        type=int,
+        nargs=2,
+        metavar=("M", "N"),
+        help="of A and of B (default: the newest of each)",
+    )
+    parser.add_argument(
+        "--fail-over",
+        type=_percentage,
+        metavar="PERCENT",
+        help="give status 1 only if a step or a component got slower by more than this, such as 5%%",
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=_not_negative,
+        default=1e-6,
+        metavar="X",
+        help="the relative difference up to which two values agree (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print strict JSON, with times in seconds")
+    parser.add_argument("--all", action="store_true", help="cut no list short")
+    parser.set_defaults(handler=_compare)
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from otel_ml.cli.comparing import as_json, as_text
+    from otel_ml.cli.comparing.comparison import compare
+    from otel_ml.cli.contents import Contents
+
+    first, second = map(Contents, (arguments.first, arguments.second), arguments.attempts or (None, None))
+    progress = Progress("Reading", _WORK)
+    comparison = compare(first, second, arguments.tolerance, progress.part(_WORK))
+    progress.close()
+    limit = arguments.fail_over
+    failed = comparison.differs if limit is None else bool(comparison.slower_than(limit))
+    terminal.say(
+        as_json.render(comparison, failed)
+        if arguments.json
+        else as_text.render(comparison, limit, arguments.all)
+    )
+    if limit is not None and not comparison.timed:
+        # Otherwise a job whose run crashed at once would pass.
+        raise SettingError(
+            "--fail-over needs two runs with timed steps of one mode, or calls of one component: 6 or more"
+        )
+    return _FOUND_SOMETHING if failed else 0
+
+
+def _percentage(text: str) -> float:
+    return _not_negative(text, unit="%") / 100
+
+
+def _not_negative(text: str, unit: str = "") -> float:
+    try:
+        value = float(text.strip().removesuffix(unit))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(
+            f"must be 0 or more, such as {'5%' if unit else '1e-4'}, not {text!r}"
+        )
+    return value

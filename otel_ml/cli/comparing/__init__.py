@@ -1,0 +1,1 @@
+"""What `otel-ml compare` finds between two runs."""

@@ -1,0 +1,148 @@
+"""How the time of each phase and component changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from otel_ml.cli.bins import Floats, bins
+from otel_ml.cli.comparing import noise
+from otel_ml.cli.comparing.noise import Pair, Times
+from otel_ml.cli.contents import Contents
+from otel_ml.collections import ModeKeys
+from otel_ml.store import components
+from otel_ml.store.table import Ints, StepBlock
+from otel_ml.tensors import Summary
+
+_WAIT = "wait"
+_WARM_UP_SHARE, _LONGEST_WARM_UP = 0.1, 20
+# A change that is smaller than either is not worth acting on.
+_LEAST_SECONDS, _LEAST_SHARE = 1e-4, 0.01
+_QUANTILES = (np.arange(1000) + 0.5) / 1000
+_NARROW = 0.03
+
+
+class Change(NamedTuple):
+    """Of the mean time of a step, a phase within a step, or a component's call. Times are in seconds."""
+
+    mode: str
+    name: str
+    before: float | None  # None in the run that does not have it.
+    after: float | None
+    added: float | None  # Beyond the noise, so 0 within it. None if there is too little to tell by.
+    pipeline: str | None = None
+
+    @property
+    def share(self) -> float:
+        """Of the time before."""
+        return self.added / self.before if self.added and self.before else 0.0
+
+    @property
+    def is_slower(self) -> bool:
+        return self.added is not None and self.added > 0
+
+    @property
+    def verdict(self) -> str:
+        if self.added is None:
+            return "added" if self.before is None else "removed" if self.after is None else "too few"
+        return "slower" if self.added > 0 else "faster" if self.added < 0 else "same"
+
+
+class Steps(NamedTuple):
+    """One mode's whole step, and its phases. With several ranks, those of each run's busiest."""
+
+    step: Change
+    phases: list[Change]
+    workers: tuple[str, str]
+
+
+def of_steps(first: Contents, second: Contents) -> Iterator[Steps]:
+    for mode in (mode for mode in first.modes if mode in second.modes):
+        (worker_before, before), (worker_after, after) = _busiest(first, mode), _busiest(second, mode)
+        if len(before.steps) and len(after.steps):
+            yield Steps(*_of_tables(before, after), (worker_before, worker_after))
+
+
+def _busiest(contents: Contents, mode: ModeKeys) -> tuple[str, StepBlock]:
+    """The others wait for it, so its phases are those that set the pace."""
+
+    def own_work(worker: str) -> float:
+        table = contents.table(mode, worker)
+        busy = _warm(table.durations - np.maximum(table.phases.get(_WAIT, 0), 0))
+        return Times.of(busy).mean if len(busy) else -1
+
+    worker = max(contents.workers, key=own_work) if len(contents.workers) > 1 else contents.workers[0]
+    return worker, contents.table(mode, worker)
+
+
+def _warm(nanoseconds: Ints) -> Floats:
+    """In seconds, without the first steps, which compile and fill caches."""
+    skipped = min(max(round(_WARM_UP_SHARE * len(nanoseconds)), len(nanoseconds) > 1), _LONGEST_WARM_UP)
+    return nanoseconds[skipped:].clip(0) / 1e9
+
+
+def _of_tables(before: StepBlock, after: StepBlock) -> tuple[Change, list[Change]]:
+    mode, tables = before.mode.name.lower(), (before, after)
+    names = sorted({*before.phases, *after.phases}, key=[*after.phases, *before.phases].index)
+    spent = {name: [_warm(t.phases.get(name, np.zeros_like(t.durations))) for t in tables] for name in names}
+    whole = [_warm(table.durations) for table in tables]
+    means = [float(times.mean()) for times in whole]
+    if min(map(len, whole)) < noise.FEWEST_SAMPLES:
+        return Change(mode, "step", *means, None), []
+    pairs = {name: Pair(*map(Times.of, times)) for name, times in spent.items()}
+    phases = []
+    for name, times in spent.items():
+        others = [pair for other, pair in pairs.items() if other != name]
+        added = noise.change(pairs[name], others) or _of_a_rare_phase(*times, others)
+        each = [
+            float(own.mean()) if name in table.phases else None
+            for own, table in zip(times, tables, strict=True)
+        ]
+        if any(each):
+            phases.append(Change(mode, name, *each, _worth_acting_on(added, means[0])))
+    # Time that only moved from one phase to another is no change of the step.
+    added = _worth_acting_on(sum(phase.added or 0 for phase in phases), means[0])
+    return Change(mode, "step", *means, added), phases
+
+
+def _of_a_rare_phase(before: Floats, after: Floats, others: list[Pair]) -> float:
+    """One such as a checkpoint is judged by the steps that have it, and then spread over all of them."""
+    ran = before[before > 0], after[after > 0]
+    if not 2 <= len(ran[1]) < len(after) / 2 or len(ran[0]) < 2:
+        return 0.0
+    return noise.change(Pair(*map(Times.of, ran)), others) * len(ran[1]) / len(after)
+
+
+def _worth_acting_on(added: float, whole: float) -> float:
+    return added if abs(added) >= max(_LEAST_SECONDS, _LEAST_SHARE * whole) else 0.0
+
+
+def of_components(first: Contents, second: Contents) -> Iterator[Change]:
+    before, after = (
+        {(row.mode, row.pipeline, row.name): row.duration for row in components.read(contents.run)}
+        for contents in (first, second)
+    )
+    pairs = {
+        key: Pair(_times(before[key]), _times(after[key]))
+        for key in after
+        if key in before and min(before[key].count, after[key].count) >= noise.FEWEST_SAMPLES
+    }
+    for key in {**after, **before}:
+        mode, pipeline, name = key
+        added = None
+        if key in pairs:
+            # A stage slows its pipeline, which is thus no witness for it.
+            others = [pair for other, pair in pairs.items() if other not in (key, (mode, pipeline, pipeline))]
+            added = _worth_acting_on(noise.change(pairs[key], others), before[key].mean)
+        means = (runs[key].mean if key in runs else None for runs in (before, after))
+        yield Change(mode, name, *means, added, pipeline)
+
+
+def _times(calls: Summary) -> Times:
+    """A bucket is 9% wide, so times that hardly vary are better told by their mean and spread."""
+    if calls.std <= _NARROW * calls.mean:
+        return Times.of(calls.mean + calls.std * (2 * _QUANTILES - 1), calls.count)
+    edges, counts = bins(calls)
+    return Times.of(np.interp(_QUANTILES * calls.count, [0, *counts.cumsum()], edges), calls.count)
