@@ -8,6 +8,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from otel_ml.store import launchers
 from otel_ml.store.launchers import ALONE, Place, number, variable
 
 _KEY = "otel_ml"
+_SERVERS = ("uvicorn", "hypercorn", "granian")
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,9 @@ class Origin:
         place = _place(hints)
         if host is not None and place in (ALONE, (host.rank, host.world_size)):
             return replace(host, child=os.getpid())
+        if place == ALONE and (master := _server_master()) is not None:
+            launch = _digest(master, _start_time(master))
+            return Identity(self._run_id or f"server-{launch[:10]}", launch, child=os.getpid())
         if place == ALONE:
             return replace(self._alone, run_id=self._run_id or self._alone.run_id)
         siblings = _siblings(place.world_size, hints, named=bool(self._run_id))
@@ -148,6 +153,17 @@ def _multiprocessing_parent() -> int | None:
     multiprocessing: Any = sys.modules.get("multiprocessing")
     parent = multiprocessing.parent_process() if hasattr(multiprocessing, "parent_process") else None
     return None if parent is None else int(parent.pid)
+
+
+def _server_master() -> int | None:
+    """The process that keeps a web server's workers going, if this is one. It may never import the program."""
+    if (parent := _multiprocessing_parent()) is not None:
+        target = getattr(sys.modules["multiprocessing"].current_process(), "_target", None)
+        return parent if str(getattr(target, "__module__", "")).partition(".")[0] in _SERVERS else None
+    if "gunicorn.arbiter" in sys.modules:
+        with suppress(OSError), open(f"/proc/{os.getppid()}/cmdline", "rb") as file:
+            return os.getppid() if b"gunicorn" in file.read() else None
+    return None
 
 
 def _heirlooms() -> dict[str, Any]:
