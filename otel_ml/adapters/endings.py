@@ -39,7 +39,7 @@ class Endings:
         sigterm.follow()
 
     def on_waking(self) -> None:
-        # Registered anew, so that we end before whatever was imported since, such as the application's providers.
+        # Registered anew, so that we end before what was imported since, such as the application's providers.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
         if self._flight is not None:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import atexit
 import copy
 import os
-import sys
 import threading
 from collections.abc import Iterable, Mapping
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from otel_ml import _faults
+from otel_ml.adapters.endings import Endings
+from otel_ml.adapters.hints import hints
 from otel_ml.adapters.registry import ADAPTERS, ALIASES, Adapters
 from otel_ml.recording import active
 from otel_ml.recording.options import Options
 from otel_ml.recording.run import Run
+from otel_ml.recording.signals import postponed
 from otel_ml.settings import SettingError, resolve
 from otel_ml.store import share
-from otel_ml.store.launch import Hints, Origin
+from otel_ml.store.launch import Origin
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -37,6 +39,7 @@ class Session:
         self._options = options
         self._run = Run(options)
         self._adapters = Adapters(self._run)
+        self._endings = Endings(self._run, _end)
         self._owner = True  # False for one that joined, and for a run that the program did not start itself.
 
     @property
@@ -93,6 +96,10 @@ def init(
     upload_timeout: float | None = None,
     max_series: int | None = None,
     profile_steps: str | int | range | None = None,
+    include_workers: str | None = None,
+    find_origin: bool | None = None,
+    max_folder_size: int | str | None = None,
+    stall_timeout: float | None = None,
     views: Iterable[View] | None = None,
     tracer_provider: TracerProvider | None = None,
     meter_provider: MeterProvider | None = None,
@@ -116,6 +123,10 @@ def init(
         upload_timeout: Seconds that the end of the run waits for S3.
         max_series: The most metric series that tensors and scalars may make.
         profile_steps: Run the framework's profiler for these steps, such as "100-105", into the run folder.
+        include_workers: Which ranks export a replicated tensor: "one", or "all".
+        find_origin: Check every step for the origin of a NaN or Inf, though that waits for an accelerator.
+        max_folder_size: Such as "500MB". Past it the oldest spans and metrics go first; raw tensors stay.
+        stall_timeout: The fewest seconds without progress that count as a stall. 0 reports none.
         views: OpenTelemetry Views, to rename, merge, rescale or drop metrics. Not for your own provider.
         tracer_provider: Used for spans in place of the global one or a private one. Never shut down.
         meter_provider: Likewise for metrics.
@@ -138,11 +149,15 @@ def init(
         "upload_timeout": upload_timeout,
         "max_series": max_series,
         "profile_steps": profile_steps,
+        "include_workers": include_workers,
+        "find_origin": find_origin,
+        "max_folder_size": max_folder_size,
+        "stall_timeout": stall_timeout,
     }
     settings = resolve(arguments)
     options = Options(
         settings,
-        Origin(settings.run_id, _hints),
+        Origin(settings.run_id, hints),
         _checked_views(views),
         _checked("tracer_provider", tracer_provider, "get_tracer", "a TracerProvider"),
         _checked("meter_provider", meter_provider, "get_meter", "a MeterProvider"),
@@ -171,28 +186,19 @@ def _end(error: BaseException | None) -> None:
     global _session
     with _lock:
         session, _session, active.run = _session, None, None
-        if session is not None:
-            atexit.unregister(_at_exit)
-            recorder = session._run.recorder
-            if recorder.awake and error is not None and not isinstance(error, SystemExit | GeneratorExit):
-                recorder.pipeline.ended_on = type(error).__name__
-            for action in (session._adapters.stop, session._run.close, lambda: share.announce(None)):
-                try:
-                    action()
-                except Exception as ours:
-                    _faults.contain(ours, "shutting down")
-
-
-def _at_exit() -> None:
-    # At a prompt, the last exception ended nothing.
-    interactive = hasattr(sys, "ps1") or sys.flags.interactive
-    _end(None if interactive else getattr(sys, "last_value", None))
-
-
-def _at_child_exit() -> None:
-    error = sys.exc_info()[1]
-    # torch's `spawn` catches what the rank raised, and exits.
-    _end(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+        if session is None:
+            return
+        endings = session._endings
+        actions = partial(endings.record, error), session._adapters.stop, session._run.close
+        try:
+            with postponed():
+                for action in (*actions, partial(share.announce, None)):
+                    try:
+                        action()
+                    except Exception as ours:
+                        _faults.contain(ours, "shutting down")
+        finally:
+            endings.stop()
 
 
 def watch(model: object, name: str | None = None) -> None:
@@ -235,25 +241,11 @@ def get_collections() -> Mapping[str, Collection]:
 def _start(session: Session) -> None:
     global _session
     _session, active.run = session, session._run
-    session._run.recorder.on_waking = _arrange_exit
+    session._run.recorder.on_waking = session._endings.on_waking
     session._run.recorder.on_failure = shutdown
     share.announce(session._options.origin, session._options.settings.out_dir)
     session._adapters.start()
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)
-
-
-def _arrange_exit() -> None:
-    # Registered anew, so that we end before whatever was imported since, such as the application's providers.
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)
-    multiprocessing: Any = sys.modules.get("multiprocessing")
-    if multiprocessing is not None and multiprocessing.parent_process() is not None:
-        from multiprocessing.util import Finalize
-
-        Finalize(
-            None, _at_child_exit, exitpriority=0
-        )  # Its children leave by `os._exit`, which skips atexit.
+    session._endings.start()
 
 
 def _after_fork() -> None:
@@ -264,6 +256,7 @@ def _after_fork() -> None:
         _session = active.run = None
         active.step.set(None)
         try:
+            parent._endings.stop(forked=True)
             parent._adapters.stop()
             session = Session(parent._options)
             session._owner = False
@@ -274,27 +267,6 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _hints() -> Hints:
-    """Imports nothing, and asks no other process."""
-    distributed: Any = sys.modules.get("torch.distributed")
-    # While it is being imported, and in a build without it, the function is missing.
-    if not (hasattr(distributed, "get_world_size") and distributed.is_initialized()):
-        return Hints(None, _brood())
-    return Hints((distributed.get_rank(), distributed.get_world_size()), _brood())
-
-
-def _brood() -> int | None:
-    """In a process from torch's `spawn`, the number among its parent's children of the first of that call."""
-    try:
-        process = sys.modules["multiprocessing"].current_process()
-        in_order = os.environ.get("TORCH_MP_PARALLEL_START", "0") == "0"
-        if in_order and process._target.__module__ == "torch.multiprocessing.spawn":
-            return int(process._identity[-1] - process._args[1])
-    except (LookupError, AttributeError, TypeError):
-        pass
-    return None
 
 
 def _checked(key: str, value: Any, attribute: str, allowed: str) -> Any:

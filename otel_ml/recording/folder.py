@@ -27,7 +27,7 @@ _RECORD_BYTES = 1000  # Roughly what a tensor's summary, or a step's row, holds 
 
 
 class Folder:
-    """Writes on its own thread. Raw tensors are not dropped to keep up: with the queue full, the caller waits."""
+    """Writes on its own thread. Raw tensors are not dropped to keep up: the caller waits for room."""
 
     def __init__(self, options: Options, catalog: Catalog) -> None:
         settings = options.settings

@@ -6,7 +6,6 @@ import dis
 import os
 import re
 import sys
-
 from collections.abc import Iterable
 from functools import lru_cache
 from types import CodeType, FrameType, TracebackType

@@ -122,7 +122,7 @@ class Stalls:
             return "compiling"
         if waiting:
             return None
-        names = sites.detours(stack) if at.phase == OTHER or at.mode == TRAIN and at.loop else []
+        names = sites.detours(stack) if at.phase == OTHER or (at.mode == TRAIN and at.loop) else []
         for excuse, pattern in _NAMED.items():
             if (at.mode == TRAIN or excuse != "evaluation") and any(map(pattern.search, [at.phase, *names])):
                 return excuse

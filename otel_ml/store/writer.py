@@ -141,8 +141,8 @@ class RunWriter:
         """Save a step's tensors, or add to a step saved before. The arrays must not change during the call.
 
         A tensor that has only a summary stays out of smdebug's files, and so does its shape. To index that
-        shape all the same, list the tensor in `reductions`, with none if need be. Only a step that is not `raw` may
-        be refused for the folder's size.
+        shape all the same, list the tensor in `reductions`, with none if need be.
+        Only a step that is not `raw` may be refused for the folder's size.
         """
         mode_step, global_step = int(mode_step), int(global_step)
         if not (0 <= mode_step <= MAX_STEP and 0 <= global_step <= MAX_STEP):

@@ -26,7 +26,7 @@ class _Job:
 
 
 class Outbox:
-    """Runs jobs in order. When it is full the oldest is dropped; but never a `precious` job, whose caller waits.
+    """Runs jobs in order. When it is full the oldest is dropped, but a `precious` job's caller waits.
 
     A job that raises has failed, and its items count as dropped.
     """
@@ -84,12 +84,10 @@ class Outbox:
             return self._changed.wait_for(lambda: not self._jobs and self._running is None, timeout)
 
     def wait_while_it_moves(self, patience: float) -> bool:
-        """Wait until all is done, or until one job has taken `patience` seconds, and one for each megabyte."""
+        """Until all is done, or a job has taken `patience` seconds and one more for each megabyte."""
         with self._changed:
-            while self._jobs or self._running is not None:
-                job = self._running
-                seconds = patience + (0 if job is None else job.size / 1e6)
-                if not self._changed.wait_for(lambda job=job: self._running is not job, seconds):  # type: ignore[misc]
+            while job := self._running or next(iter(self._jobs), None):
+                if not self._changed.wait(patience + job.size / 1e6):
                     return False
             return True
 
@@ -153,7 +151,6 @@ class Outbox:
                 self._changed.notify_all()
             self._changed.wait_for(lambda: self._jobs or self._closed)
             self._running = self._jobs.popleft() if self._jobs else None
-            self._changed.notify_all()
             return self._running is not None
 
     def _run(self, job: _Job | None) -> None:
