@@ -1,13 +1,128 @@
-"""Run the rules on a stored run."""
+"""Run the rules on a stored run, and those that compare ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import islice
+from typing import Any
 
-from otel_ml.diagnosis.finding import Diagnosis
+import numpy as np
+
+from otel_ml.diagnosis.causes import arrange
+from otel_ml.diagnosis.examiner import Examiner
+from otel_ml.diagnosis.finding import Diagnosis, Finding
+from otel_ml.diagnosis.foreign import ForeignFeed
+from otel_ml.diagnosis.rule import BuiltIn
+from otel_ml.diagnosis.rulebook import rulebook
+from otel_ml.diagnosis.stored import StoredFeed
+from otel_ml.settings import Settings
+from otel_ml.store import components, layout
+from otel_ml.store.errors import RunError
+from otel_ml.store.notes import RULES
 from otel_ml.store.run import Run
+from otel_ml.store.table import StepBlock
+
+Progress = Callable[[float], None]
 
 
-def check(run: Run, *, progress: Callable[[float], None] | None = None) -> Diagnosis:
-    """`progress` is told the share that is done, from 0 to 1."""
-    return Diagnosis(lacking={"all": "the rules are not connected yet"})
+def check(run: Run, *, settings: Settings | None = None, progress: Progress | None = None) -> Diagnosis:
+    """`progress` is told the share that is done. Without `settings`, the thresholds are the run's own."""
+    checker = Checker(run, settings or Settings())
+    checker.advance(progress)
+    checker.finish()
+    return checker.diagnosis()
+
+
+class Checker:
+    """A live run can be advanced through again and again, and only what is new is read."""
+
+    def __init__(self, run: Run, settings: Settings) -> None:
+        self._run, self._rulebook = run, rulebook(settings, _recorded_choices(run))
+        self._examiners: dict[str, Examiner] = {}
+        self._feeds: dict[str, StoredFeed | ForeignFeed] = {}
+        self._read, self._total = 0, 1
+        self._progress: Progress | None = None
+
+    def advance(self, progress: Progress | None = None) -> None:
+        run, streams = self._run, self._run._stored.streams
+        self._progress = progress
+        streams.refresh(force=True)
+        # The index of a long run of ours is large, and tells nothing that its streams do not.
+        ours = any(streams.segments(worker, "steps") for worker in streams.workers)
+        workers = streams.workers if ours else run.workers()
+        for worker in workers:
+            if worker not in self._examiners:
+                examiner = self._examiners[worker] = Examiner(self._rulebook, worker)
+                examiner.context.alone = len(workers) == 1 == run.num_workers
+            if not isinstance(self._feeds.get(worker), StoredFeed if ours else ForeignFeed):
+                feed = (
+                    StoredFeed(streams, worker, self._count)
+                    if ours
+                    else ForeignFeed(run, worker, self._count)
+                )
+                self._feeds[worker] = feed
+        self._total = max(sum(feed.size() for feed in self._feeds.values()), 1)
+        for worker, examiner in self._examiners.items():
+            for item in self._feeds[worker].read():
+                if isinstance(item, StepBlock):
+                    examiner.take(item)
+                else:
+                    examiner.add(item)
+        if self._examiners and (rows := components.read(run)):
+            next(iter(self._examiners.values())).take_components(rows)
+
+    def finish(self) -> None:
+        """Nothing more will be read."""
+        for examiner in self._examiners.values():
+            examiner.finish()
+
+    def diagnosis(self) -> Diagnosis:
+        examiners = self._examiners.values()
+        findings = [finding for examiner in examiners for finding in examiner.findings()]
+        with_data = {key for examiner in examiners for key in examiner.with_data()}
+        failed = {key: error for examiner in reversed(examiners) for key, error in examiner.failed.items()}
+        across = self._compare_ranks(with_data, failed)
+        replaced = {finding.rule for finding in across}
+        findings = [finding for finding in findings if finding.rule not in replaced] + across
+        rules = [rule for rule in self._rulebook.rules if rule.id not in failed]
+        return Diagnosis(
+            findings=tuple(arrange(findings)),
+            checked=tuple(rule.id for rule in rules if rule.id in with_data),
+            lacking={rule.id: rule.needs or "any step" for rule in rules if rule.id not in with_data},
+            failed=failed,
+        )
+
+    def _compare_ranks(self, with_data: set[str], failed: dict[str, str]) -> list[Finding]:
+        ranks = {worker: each for worker, each in self._examiners.items() if layout.host_of(worker) is None}
+        if not ranks or max(len(ranks), self._run.num_workers) < 2:
+            return []
+        for rank in range(min(self._run.num_workers, 4096)) if self._run._stored.streams.workers else ():
+            if (worker := f"worker_{rank}") not in ranks:  # It never got as far as a step.
+                ranks[worker] = Examiner(self._rulebook, worker)
+        judge = Examiner(self._rulebook, next(iter(ranks)))
+        for key, rule in judge.rules.items():
+            if isinstance(rule, BuiltIn) and key not in failed:
+                try:
+                    with np.errstate(all="ignore"):
+                        rule.compare({worker: each.rules[key] for worker, each in ranks.items()}, self._run)
+                except (RunError, OSError):
+                    raise
+                except Exception as error:
+                    judge.fail(key, error)
+                with_data.update([key] * rule.has_data)
+        failed.update(judge.failed)
+        return [each for each in judge.findings() if isinstance(judge.rules[each.rule], BuiltIn)]
+
+    def _count(self, amount: int) -> None:
+        self._read += amount
+        if self._progress is not None:
+            self._progress(min(self._read / self._total, 1.0))
+
+
+def _recorded_choices(run: Run) -> Mapping[str, Any]:
+    """They are among a worker's first notes."""
+    for worker in run._stored.streams.refresh().workers[:1]:
+        for note in islice(run.notes(None, worker), 64):
+            if note.kind == RULES:
+                return note.data
+    return {}

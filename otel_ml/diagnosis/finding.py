@@ -26,6 +26,11 @@ class Finding:
     workers: tuple[str, ...] = ()  # All that saw it, where there are several.
     symptoms: tuple[Finding, ...] = ()  # What other rules saw that follows from this.
 
+    @property
+    def headline(self) -> str:
+        """`non_finite at train step 412: decoder.norm`."""
+        return f"{self.rule} at {self.mode} step {self.step:,}: {self.subject}"
+
     def as_json(self) -> dict[str, Any]:
         """Strict JSON: a number that is not finite becomes a string."""
         return {

@@ -1,0 +1,177 @@
+"""`otel-ml check`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shutil
+import sys
+import textwrap
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from otel_ml._faults import printable
+from otel_ml._text import counted
+from otel_ml.cli import terminal
+from otel_ml.cli.arguments import add_run_arguments
+from otel_ml.cli.progress import Progress
+from otel_ml.settings import Settings, resolve, rules
+from otel_ml.settings.given import Given
+
+if TYPE_CHECKING:
+    from otel_ml.diagnosis.checking import Checker
+    from otel_ml.diagnosis.finding import Diagnosis, Finding
+    from otel_ml.store.run import Run
+
+_VARIABLES = ("OTEL_ML_RULES", "OTEL_ML_CUSTOM_RULES", "OTEL_ML_CONFIG")
+_POLL_SECONDS = 1.0
+_QUICK_SECONDS = 0.5  # A check that is over by then needs no bar.
+_PARTS = 1000
+
+_EXAMPLES = """\
+examples:
+  otel-ml check runs/first
+  otel-ml check runs/first --follow
+  otel-ml check runs/first --rules input_bound.share=0.5,overfit=off
+  otel-ml check runs/first --custom-rules my_rules.py --json
+
+The status is 0 with no finding, 1 with any, and 2 for bad input or if a rule raised and nothing was found.
+"""
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "check",
+        help="say what is wrong with a run",
+        description="Run the rules on a run, ours or smdebug's, finished or live.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add_run_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print strict JSON")
+    parser.add_argument(
+        "--follow", action="store_true", help="print findings as they come, until the run ends"
+    )
+    add = parser.add_argument
+    add("--rules", action="append", default=[], metavar="KEY=VALUE", help="set thresholds, or turn rules off")
+    add(
+        "--custom-rules",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a file or module of your own rules",
+    )
+    add("--config", metavar="FILE", help="a config file, for its `rules` and `custom_rules`")
+    parser.set_defaults(handler=_check)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from otel_ml.diagnosis.checking import Checker
+
+    settings = _settings(arguments)
+    run = _open(arguments)
+    checker = Checker(run, settings)
+    finished = run.finished
+    _advance(checker)
+    if arguments.follow and not finished:
+        _follow(run, checker, sys.stderr if arguments.json else sys.stdout)
+    checker.finish()
+    diagnosis = checker.diagnosis()
+    if arguments.json:
+        document = {"run_id": run.run_id, "finished": run.finished, **diagnosis.as_json()}
+        terminal.say(json.dumps(document, indent=2, allow_nan=False))
+    else:
+        terminal.say("\n".join(_lines(run, diagnosis)))
+    return 1 if diagnosis.findings else 2 if diagnosis.failed else 0
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    """Only diagnosis's: another variable that is wrong is no reason to refuse a check."""
+    environ = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    settings = resolve({"config": arguments.config}, environ)
+    choices = [each for text in arguments.rules for each in rules.choices(Given("--rules", text))]
+    custom = tuple(Given("--custom-rules", each) for each in arguments.custom_rules)
+    return replace(
+        settings, rules=(*settings.rules, *choices), custom_rules=custom or settings.custom_rules, stop_on=()
+    )
+
+
+def _open(arguments: argparse.Namespace) -> Run:
+    from otel_ml.store.run import open_run
+
+    return open_run(arguments.folder, arguments.attempt)
+
+
+def _advance(checker: Checker) -> None:
+    bar, started, shown = Progress("check", _PARTS), time.monotonic(), 0
+
+    def progress(share: float) -> None:
+        nonlocal shown
+        if time.monotonic() - started > _QUICK_SECONDS:
+            bar.advance(int(share * _PARTS) - shown)
+            shown = int(share * _PARTS)
+
+    checker.advance(progress)
+    if shown:
+        bar.finish()
+
+
+def _follow(run: Run, checker: Checker, stream: Any) -> None:
+    """Until the run ends, or Ctrl-C."""
+    from otel_ml.diagnosis.causes import identity
+
+    said = set()
+    try:
+        while not (finished := run.finished):
+            started = time.monotonic()
+            checker.advance()
+            for finding in checker.diagnosis().findings:
+                if (key := (*identity(finding), finding.worker)) not in said:
+                    said.add(key)
+                    terminal.say("\n".join([*_finding(finding, run.num_workers > 1), ""]), stream)
+            time.sleep(max(_POLL_SECONDS, 4 * (time.monotonic() - started)))
+    except KeyboardInterrupt:
+        finished = False
+    if finished:
+        checker.advance()
+
+
+def _lines(run: Run, diagnosis: Diagnosis) -> list[str]:
+    found, several = len(diagnosis.findings), run.num_workers > 1
+    verdict = (
+        counted(found, "finding") if found else "nothing wrong found" if diagnosis.checked else "no data"
+    )
+    lines = _wrapped(
+        "", f"{run.run_id}: {verdict}{'' if run.finished else ' so far; the run has not finished'}."
+    )
+    for finding in diagnosis.findings:
+        lines += ["", *_finding(finding, several)]
+    lines.append("")
+    for key, error in diagnosis.failed.items():
+        lines += _wrapped("Raised   ", f"{key}: {error}")
+    if diagnosis.checked:
+        lines += _wrapped("Checked  ", ", ".join(diagnosis.checked))
+    for place, (key, needs) in enumerate(diagnosis.lacking.items()):
+        lines += _wrapped(" " * 9 if place else "No data  ", f"{key} needs {needs}", hanging=2)
+    return lines
+
+
+def _finding(finding: Finding, several: bool) -> list[str]:
+    workers = finding.workers or (finding.worker,)
+    where = f" ({finding.worker}{f' and {len(workers) - 1} more' if workers[1:] else ''})"
+    lines = _wrapped("", finding.headline + (where if several and finding.subject != finding.worker else ""))
+    lines += _wrapped("  ", finding.evidence)
+    if finding.advice:
+        lines += _wrapped("  Try: ", finding.advice)
+    if finding.symptoms:
+        lines += _wrapped("  It explains: ", "; ".join(each.headline for each in finding.symptoms))
+    return lines
+
+
+def _wrapped(label: str, text: str, hanging: int = 0) -> list[str]:
+    width, indent = min(max(shutil.get_terminal_size().columns, 40), 100), " " * (len(label) + hanging)
+    return textwrap.wrap(
+        printable(text), width, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False
+    )

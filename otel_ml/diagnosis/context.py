@@ -1,0 +1,120 @@
+"""What several rules need to know of one worker's training, worked out once."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from otel_ml.diagnosis.sampling import Sample, median
+from otel_ml.diagnosis.snapshot import Floats
+from otel_ml.store.table import Ints, StepBlock, join
+
+LOSS, LEARNING_RATE, GRAD_NORM = "loss", "learning_rate", "grad_norm"
+DATA, WAIT, CHECKPOINT = "data", "wait", "checkpoint"
+
+_SETTLING_STEPS = 3  # These start workers, compile and fill caches.
+_SHORTEST_STRETCH, _STRETCHES_A_REVIEW = 8, 4
+
+
+class Stretch(NamedTuple):
+    """Consecutive train steps. Times are in seconds, less what other programs took of the processor."""
+
+    first: int
+    last: int
+    steps: int
+    total: float  # Of a step, on average.
+    own: float  # The median step, without checkpoints and without waiting for other ranks.
+    quick: float  # The same for the step that a quarter of them beat.
+    means: dict[str, float]  # By phase.
+    medians: dict[str, float]
+    work: float  # The median count of tokens, or else of samples. NaN if neither is known.
+
+
+class Context:
+    def __init__(self, worker: str) -> None:
+        self.worker = worker
+        self.alone = True  # No other rank's data will be laid beside this one's.
+        self.own_share = 1.0  # Of the time, in which the program was not kept from a processor.
+        self.begin(resumed=False)
+        self._untouched = True
+
+    def begin(self, resumed: bool) -> None:
+        """Another training starts."""
+        self.resumed = resumed  # The model was trained before.
+        self._untouched = False
+        self.first_step: int | None = None
+        self.step = -1  # The latest train step.
+        self.seconds = 0.0
+        self.adversarial = False  # Optimizers take turns, so the loss need not fall.
+        self.losses = Sample(1024)  # The finite ones.
+        self.latest_losses: deque[float] = deque(maxlen=5)  # All.
+        self.learning_rate = math.nan
+        self.warmed_up = -1  # The last step at which the learning rate rose to a new height.
+        self.stretches: list[Stretch] = []  # Those that are new at this review.
+        self._top_rate = math.nan
+        self._timed: list[StepBlock] = []
+        self._shares: list[float] = []
+
+    @property
+    def warming_up(self) -> bool:
+        return self.warmed_up >= max(self.step - 1, 0)
+
+    @property
+    def first_loss(self) -> float:
+        return float(self.losses.values[0]) if self.losses.seen else math.nan
+
+    def add(self, block: StepBlock) -> None:
+        """Train steps."""
+        if len(block.steps):
+            self.first_step = int(block.steps[0]) if self.first_step is None else self.first_step
+            self.resumed |= self._untouched and self.first_step > 0
+            self.step = int(block.steps[-1])
+            if spent := int(block.durations.sum()):
+                self.seconds += spent / 1e9
+                self._timed.append(block)
+                self._shares.append(self.own_share)
+        if LOSS in block.scalars:
+            steps, values = block.scalars[LOSS]
+            finite = np.isfinite(values)
+            self.losses.add(steps[finite], values[finite])
+            self.latest_losses.extend(values[-5:].tolist())
+        if LEARNING_RATE in block.scalars:
+            self._follow_rate(*block.scalars[LEARNING_RATE])
+
+    def _follow_rate(self, steps: Ints, rates: Floats) -> None:
+        self.learning_rate = float(rates[-1])
+        top = int(rates.argmax())
+        if math.isnan(self._top_rate):
+            self._top_rate = float(rates[0])
+        if rates[top] > self._top_rate:
+            self._top_rate, self.warmed_up = float(rates[top]), int(steps[top])
+
+    def close_stretches(self) -> None:
+        self.stretches = []
+        sizes = [len(block.steps) for block in self._timed]
+        settled = (self.first_step or 0) + _SETTLING_STEPS
+        if not sizes or min(sum(sizes), self.step + 1 - settled) < _SHORTEST_STRETCH:
+            return
+        block = self._timed[0] if len(sizes) == 1 else join(self._timed[0].mode, self._timed)
+        columns = np.maximum([block.durations, *block.phases.values()], 0) * np.repeat(self._shares, sizes)
+        self._timed, self._shares = [], []
+        rows = np.flatnonzero((block.steps >= settled) & (block.flags == 0))
+        parts = min(len(rows) // _SHORTEST_STRETCH, _STRETCHES_A_REVIEW)
+        for part in np.array_split(rows, parts) if parts else ():
+            self.stretches.append(_stretch(block, block.steps[part], columns[:, part] / 1e9))
+
+
+def _stretch(block: StepBlock, steps: Ints, columns: Floats) -> Stretch:
+    first, last, count = int(steps[0]), int(steps[-1]), len(steps)
+    aside = [row for row, phase in enumerate(block.phases, 1) if phase in (WAIT, CHECKPOINT)]
+    own = np.sort(columns[0] - columns[aside].sum(axis=0))
+    total, *means = columns.mean(axis=1).tolist()
+    medians = np.sort(columns[1:])[:, count // 2].tolist()
+    work = math.nan
+    if counted := block.scalars.get("tokens") or block.scalars.get("batch_size"):
+        work = median(counted[1][(first <= counted[0]) & (counted[0] <= last)])
+    by_phase = (dict(zip(block.phases, each, strict=True)) for each in (means, medians))
+    return Stretch(first, last, count, total, float(own[count // 2]), float(own[count // 4]), *by_phase, work)

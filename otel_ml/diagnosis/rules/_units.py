@@ -1,0 +1,57 @@
+"""What the two rules on activations share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from otel_ml.diagnosis.rule import TRAIN, BuiltIn
+from otel_ml.diagnosis.sampling import Streak, Streaks
+from otel_ml.store.notes import UNITS, Note
+
+Module = Mapping[str, Any]
+
+
+class UnitsRule(BuiltIn):
+    restarts = True
+
+    steps = 50
+
+    def __init__(self) -> None:
+        self._streaks = Streaks()
+        self._modules: dict[str, Module] = {}
+
+    def is_faulty(self, module: Module) -> bool | None:
+        """None if it is not of a kind that can be."""
+        raise NotImplementedError
+
+    def describe(self, names: list[str], first: Module, streak: Streak) -> None:
+        raise NotImplementedError
+
+    def on_note(self, note: Note) -> None:
+        if note.kind == UNITS and note.mode == TRAIN and note.step is not None:
+            modules = note.data["modules"]
+            verdicts = {name: self.is_faulty(module) for name, module in modules.items()}
+            if any(verdict is not None for verdict in verdicts.values()):
+                self.has_data = True
+                self._modules = {name: modules[name] for name, faulty in verdicts.items() if faulty}
+                self._streaks.update(note.step, self._modules)
+                self.review(False)
+
+    def review(self, final: bool) -> None:
+        names = self._streaks.lasting(self.steps, final)
+        if final and not names:
+            names = [name for name, module in self._modules.items() if self.is_beyond_doubt(module)]
+        if names:
+            self.describe(names, self._modules[names[0]], self._streaks[names[0]])
+        else:
+            self.withdraw()
+
+    def is_beyond_doubt(self, module: Module) -> bool:
+        """Whether the last look of a run is enough, with no second."""
+        return module["rows"] >= 16 and max(module.get("dead", 0), module.get("saturated", 0)) >= 0.99
+
+
+def named(name: str, module: Module) -> str:
+    after = module.get("after", name)
+    return name if after == name else f"{name} (after {after})"

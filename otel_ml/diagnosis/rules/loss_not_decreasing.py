@@ -1,0 +1,91 @@
+"""A loss that is no lower than at the start. One that fell and levelled off has converged."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from otel_ml._text import number
+from otel_ml.collections import ModeKeys
+from otel_ml.diagnosis.context import LOSS
+from otel_ml.diagnosis.phrases import rate_now
+from otel_ml.diagnosis.rule import BuiltIn
+from otel_ml.diagnosis.sampling import median
+from otel_ml.diagnosis.snapshot import Floats
+from otel_ml.store.table import StepBlock
+
+_LEAST_POINTS = 10
+_MORE_PATIENCE = 5  # While the run goes on: many a model finds its feet late.
+_SIGMAS = 3
+
+
+class LossNotDecreasing(BuiltIn):
+    needs = "the loss of a model that is trained from its start, for 100 steps"
+    restarts = True
+
+    steps = 100
+    share = 0.05
+    floor = 0.05
+
+    def __init__(self) -> None:
+        self._predictions = 0
+
+    def on_steps(self, block: StepBlock) -> None:
+        if block.mode is ModeKeys.PREDICT and self.context.step >= 0:
+            self._predictions += len(block.steps)
+
+    def review(self, final: bool) -> None:
+        context = self.context
+        steps, losses = context.losses.steps, context.losses.values
+        span = int(steps[-1] - steps[0]) + 1 if len(steps) >= _LEAST_POINTS else 0
+        if span < self.steps or context.resumed:
+            return
+        self.has_data = True
+        self.withdraw()
+        # A game's loss, or one on data that the model gathers itself, is no measure of progress.
+        moving_target = context.adversarial or losses.min() < 0 or self._predictions >= span
+        young = not final and span < _MORE_PATIENCE * self.steps
+        if moving_target or young or context.warmed_up > steps[0] + span * (0.9 if final else 0.5):
+            return
+        late = losses[-max(len(losses) // 4, 3) :]
+        level, noise = median(late), _noise(losses)
+        early = losses[: max(len(losses) // 10, 3)]
+        if (
+            level <= self.floor
+            or self._fell(context.losses.head, early, level, noise)
+            or _is_falling(losses, noise)
+        ):
+            return
+        start = median(early)
+        if level < 1.5 * start and noise * math.sqrt(1 / len(early) + 1 / len(late)) > 2 * self.share * start:
+            return  # So noisy that a fall would not have shown.
+        evidence = (
+            f"The loss has not fallen in {span:,} steps: it was about {number(start)} at first, "
+            f"and is about {number(level)} at step {steps[-1]:,}."
+        )
+        advice = (
+            f"Try a learning rate ten times higher or lower{rate_now(context.learning_rate)}. "
+            "Check that the labels "
+            "belong to their inputs, and that the model can learn one batch by heart."
+        )
+        self.conclude(int(steps[0]), LOSS, evidence, advice, {"first": start, "last": level, "steps": span})
+
+    def _fell(self, head: Floats, early: Floats, level: float, noise: float) -> bool:
+        """A model may learn all there is in its first few steps."""
+        return any(
+            part.mean() - level > max(self.share * part.mean(), sigmas * noise / math.sqrt(len(part)))
+            for part, sigmas in ((head[:1], 5), (head[:4], 4), (head[:12], _SIGMAS), (early, _SIGMAS))
+        )
+
+
+def _noise(losses: Floats) -> float:
+    """The deviation from one step to the next, which no trend adds to."""
+    return median(np.abs(np.diff(losses))) / 0.954
+
+
+def _is_falling(losses: Floats, noise: float) -> bool:
+    """Slowly, but surely: over the last two thirds."""
+    third = len(losses) // 3
+    middle, last = float(losses[-2 * third : -third].mean()), float(losses[-third:].mean())
+    return middle - last > max(_SIGMAS * noise * math.sqrt(2 / third), 0.004 * middle)

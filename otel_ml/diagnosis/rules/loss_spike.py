@@ -1,0 +1,150 @@
+"""A loss that leaps far out of its usual range."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from otel_ml._text import counted, number
+from otel_ml.collections import ModeKeys
+from otel_ml.diagnosis.context import LOSS
+from otel_ml.diagnosis.phrases import times
+from otel_ml.diagnosis.rule import BuiltIn
+from otel_ml.diagnosis.sampling import median
+from otel_ml.diagnosis.snapshot import Floats
+from otel_ml.store.table import Ints, StepBlock
+
+_WINDOW, _LEAST = 100, 15  # Losses that say what is usual.
+_FOLLOWED = 50  # Losses after a leap that are waited for, to see whether it comes down.
+_COMMON = 0.01  # Leaps on more than this share of steps are the data's nature.
+
+
+@dataclass
+class _Leap:
+    step: int
+    usual: float
+    bound: float  # Below this it has come down.
+    peak: float
+    first: float
+    length: int = 1
+    ended: int | None = None
+
+
+class LossSpike(BuiltIn):
+    """A leap counts by the loss's own noise, and by how much of the progress so far it undoes."""
+
+    needs = f"the loss at {_LEAST + 1} steps"
+    restarts = True
+
+    factor = 3.0
+    deviations = 10.0
+    share = 0.5
+
+    def __init__(self) -> None:
+        self._recent: Floats = np.empty(0)
+        self._start = math.nan
+        self._open: _Leap | None = None
+        self._first: _Leap | None = None
+        self._leaps = self._seen = 0
+
+    def on_steps(self, block: StepBlock) -> None:
+        if block.mode is not ModeKeys.TRAIN or LOSS not in block.scalars or self.context.adversarial:
+            return
+        steps, values = block.scalars[LOSS]
+        if not math.isfinite(values.sum()):
+            steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
+        self._take(steps, values)
+
+    def _take(self, steps: Ints, values: Floats) -> None:
+        known, losses = len(self._recent), np.concatenate((self._recent, values))
+        self._recent, self._seen = losses[-_WINDOW:], self._seen + len(values)
+        if len(losses) <= _LEAST:
+            return
+        if not self.has_data:
+            self.has_data, self._start = True, median(losses[:3])
+        # Most losses are too small to be looked at one by one.
+        least = max(self.factor * losses.min(), self.share * self._start)
+        row = max(known, _LEAST)
+        while row < len(losses):
+            if self._open is not None:
+                self._follow(self._open, int(steps[row - known]), float(losses[row]))
+                row += 1
+                continue
+            for candidate in (row + np.flatnonzero(losses[row:] > least)).tolist():
+                before = losses[max(candidate - _WINDOW, 0) : candidate]
+                if self._leaps_from(before, float(losses[candidate]), int(steps[candidate - known])):
+                    row = candidate + 1
+                    break
+            else:
+                return
+
+    def _leaps_from(self, before: Floats, loss: float, step: int) -> bool:
+        latest = before[-_LEAST:]
+        if loss < 1.5 * latest.max():
+            return False
+        usual = median(latest)
+        ordered = np.sort(np.abs(np.diff(before)))
+        # The upper end of the usual moves, since a batch's loss has a long tail.
+        noise = float(ordered[len(ordered) * 4 // 5]) / 1.8
+        undone = loss - usual >= self.share * max(self._start, usual)
+        if not (
+            undone and before.min() >= 0 and loss >= max(self.factor * usual, usual + self.deviations * noise)
+        ):
+            return False
+        if loss < 2 * self._start and noise > usual / 2:
+            return False  # Tiny batches: one wrong answer is a leap.
+        self._open = _Leap(step, usual, usual + (loss - usual) / 4, loss, loss)
+        return True
+
+    def _follow(self, leap: _Leap, step: int, loss: float) -> None:
+        if loss < leap.bound:
+            leap.ended = step
+        else:
+            leap.length, leap.peak = leap.length + 1, max(leap.peak, loss)
+        if leap.ended is not None or leap.length >= _FOLLOWED:
+            self._close(leap)
+
+    def _close(self, leap: _Leap) -> None:
+        self._open = None
+        if leap.length > 3 and leap.peak < 1.3 * self._start and leap.first > 0.7 * self._start:
+            return  # Back to the very beginning, and no further: a new model, or a new task.
+        self._leaps += 1
+        if self._first is None or leap.peak > 10 * self._first.peak:
+            self._first = leap
+        self._say(self._first)
+
+    def review(self, final: bool) -> None:
+        if final and self._open is not None:
+            self._close(self._open)
+        if self._first is not None:
+            self._say(self._first)
+
+    def _say(self, leap: _Leap) -> None:
+        if self._leaps > max(5, _COMMON * self._seen) and leap.peak < 10 * self._start:
+            self.withdraw()
+            return
+        factor = leap.peak / leap.usual if leap.usual else math.inf
+        evidence = (
+            f"The loss leapt from about {number(leap.usual)} to {number(leap.peak)} at step {leap.step:,}"
+        )
+        evidence += f", {times(factor)} as high." if math.isfinite(factor) else "."
+        if leap.ended is None:
+            evidence += f" It was still high after {counted(leap.length, 'step')}."
+        else:
+            evidence += f" It was down again at step {leap.ended:,}."
+        evidence += f" It leapt {self._leaps:,} times in all." if self._leaps > 1 else ""
+        advice = (
+            "Look at that step's batch for wrong labels or outliers. Clipping the gradients limits the harm."
+            if leap.length <= 2
+            else "See what changed at that step, such as the learning rate or the data. Go back to a "
+            "checkpoint from before it, with a lower learning rate or clipped gradients."
+        )
+        numbers = {
+            "usual": leap.usual,
+            "peak": leap.peak,
+            "count": self._leaps,
+            "recovered": bool(leap.ended),
+        }
+        self.conclude(leap.step, LOSS, evidence, advice, numbers)

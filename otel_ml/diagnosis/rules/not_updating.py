@@ -1,0 +1,95 @@
+"""Parameters that get gradients and do not change. A frozen one gets none."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from otel_ml._text import number
+from otel_ml.diagnosis.phrases import between, listed
+from otel_ml.diagnosis.rule import TRAIN, BuiltIn
+from otel_ml.diagnosis.sampling import Streaks
+from otel_ml.diagnosis.snapshot import Snapshot
+from otel_ml.store.notes import UPDATES, Note
+
+_STATISTICS = slice(1, 6)  # From the minimum to the norm. Weights that move cannot keep them all.
+_FAINT = 1e-5  # A gradient this far below the largest is rounding, as a bias's before a norm layer.
+_LOST = 1e-7  # An update this far below its weight is lost in single precision.
+
+
+class NotUpdating(BuiltIn):
+    needs = "weights and their gradients at two steps or more"
+    restarts = True
+
+    steps = 50
+
+    def __init__(self) -> None:
+        self._last: Snapshot | None = None
+        self._streaks = Streaks()
+        self._since: dict[int, int] = {}  # For a step at which a streak began, the look before it.
+        self._moved: set[str] = set()
+        self._unowned: set[str] = set()
+        self._sizes: dict[str, float] = {}
+        self._count = 0
+
+    def on_note(self, note: Note) -> None:
+        if note.kind == UPDATES:
+            self._unowned.update(note.data.get("unowned", ()))
+
+    def on_tensors(self, tensors: Snapshot) -> None:
+        layout, last = tensors.layout, self._last
+        if tensors.mode != TRAIN or not (layout.weights >= 0).any() or tensors.broken.any():
+            return
+        self._last = tensors
+        if last is None or last.step == tensors.step:
+            return
+        self.has_data = True
+        earlier = layout.weights
+        if last.layout is not layout:
+            earlier = np.array([last.layout.rows.get(name, -1) for name in layout.parameters], np.intp)
+        now, before = tensors.table[layout.weights, _STATISTICS], last.table[earlier, _STATISTICS]
+        known = (layout.weights >= 0) & (earlier >= 0) & ~np.isnan(now).all(axis=1)
+        same = ((now == before) | np.isnan(now)).all(axis=1)
+        sizes, rate = tensors.gradient_sizes, self.context.learning_rate
+        if len(self._moved) < len(layout.parameters):
+            self._moved.update(layout.parameters[each] for each in np.flatnonzero(known & ~same))
+        self._count, self._sizes = int(known.sum()), {}
+        for each in np.flatnonzero(known & same & (sizes > _FAINT * sizes.max())).tolist():
+            name, (*_, mean, deviation, _) = layout.parameters[each], now[each]
+            lost = 0 < rate * sizes[each] < _LOST * np.hypot(mean, deviation)
+            if name in self._unowned or rate == 0 or not (lost or name in self._moved):
+                self._sizes[name] = float(sizes[each])
+        self._streaks.update(tensors.step, self._sizes)
+        starts = {self._streaks[name].first for name in self._sizes}
+        self._since = {step: self._since.get(step, last.step) for step in starts}
+        self.review(False)
+
+    def review(self, final: bool) -> None:
+        names = self._streaks.lasting(self.steps, final)
+        if self.context.warming_up:
+            names = [name for name in names if name in self._unowned or self.context.step >= self.steps]
+        if not names:
+            self.withdraw()
+            return
+        streak = self._streaks[names[0]]
+        first, size = self._since[streak.first], self._sizes[names[0]]
+        everything = len(names) >= self._count > 1
+        who = f"All {len(names):,} parameters" if everything else listed(names)
+        evidence = (
+            f"{who} got gradients but did not change {between(first, streak.last)}. "
+            f"The gradient's typical size is {number(size)} in {names[0]}."
+        )
+        if names[0] in self._unowned:
+            evidence += f" No optimizer holds {'it' if len(names) == 1 else 'them'}."
+            advice = (
+                "Make the optimizer after the model is complete, from all of its parameters. "
+                "To freeze a parameter, turn its gradient off, which also saves the time."
+            )
+        elif self.context.learning_rate == 0:
+            evidence += " The learning rate is 0."
+            advice = "Check the learning rate, and that its schedule is as long as the run."
+        else:
+            advice = (
+                "Check that the optimizer was given this model's parameters, that its step is called, "
+                "and that no group's learning rate is 0."
+            )
+        self.conclude(first, names, evidence, advice, {"parameters": len(names), "gradient": size})

@@ -1,0 +1,98 @@
+"""A pipeline's stage that is now and then far slower than it usually is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from otel_ml._text import duration, percent
+from otel_ml.diagnosis.phrases import times
+from otel_ml.diagnosis.rule import BuiltIn
+from otel_ml.store.components import ComponentStats
+
+_LEAST_CALLS, _LEAST_SLOW = 20, 3  # A first call or two may load a model.
+_SAME_TAIL = 0.7  # A stage with this much of another's tail, and less time in all, runs inside it.
+
+
+class _Tail(NamedTuple):
+    row: ComponentStats
+    calls: int
+    typical: float
+    seconds: float
+
+
+class SlowComponent(BuiltIn):
+    needs = f"{_LEAST_CALLS} calls of a component"
+
+    factor = 5.0
+    call_seconds = 0.03
+    share = 0.2
+    seconds = 0.2
+
+    def on_components(self, rows: Sequence[ComponentStats]) -> None:
+        self.withdraw()
+        self.has_data |= any(row.count >= _LEAST_CALLS for row in rows)
+        whole = {(row.pipeline, row.mode): row.sum for row in rows if row.is_pipeline}
+        tails = [tail for tail in map(self._tail, rows) if tail is not None]
+        tails = [
+            tail
+            for tail in tails
+            if tail.seconds >= self.share / 2 * whole.get((tail.row.pipeline, tail.row.mode), 0)
+            and not any(_contains(tail, other) for other in tails)
+        ]
+        if not tails:
+            return
+        tails.sort(key=lambda tail: -tail.seconds)
+        row, calls, typical, seconds = tails[0]
+        total = max(whole.get((row.pipeline, row.mode), row.sum), seconds)
+        inside = "" if row.is_pipeline else f" in {row.pipeline}"
+        evidence = (
+            f"{row.name}{inside} usually takes {duration(row.p50)}, "
+            f"but {calls:,} of its {row.count:,} calls took "
+            f"about {duration(typical)}, {times(typical / row.p50)} as long. Its p99 is {duration(row.p99)}. "
+            f"Those calls make up {percent(seconds / total)} of the pipeline's time."
+        )
+        advice = (
+            "Open the traces of its slowest calls, and see what they share: long inputs, "
+            "a cache miss, a retry, or a lock."
+        )
+        numbers = {
+            "p50": row.p50,
+            "p99": row.p99,
+            "calls": calls,
+            "seconds": seconds,
+            "share": seconds / total,
+        }
+        self.conclude(
+            0, dict.fromkeys(tail.row.name for tail in tails), evidence, advice, numbers, mode=row.mode
+        )
+
+    def _tail(self, row: ComponentStats) -> _Tail | None:
+        if row.count < _LEAST_CALLS:
+            return None
+        bound = max(self.factor * row.p50, row.p50 + self.call_seconds)
+        offset, counts = row.duration.positive
+        slow = [
+            (middle, count)
+            for index, count in enumerate(counts, offset)
+            if count and (middle := 2 ** math.ldexp(index + 0.5, -row.duration.scale)) >= bound
+        ]
+        calls = sum(count for _, count in slow)
+        if calls < max(_LEAST_SLOW, row.count / 200):
+            return None
+        # The slowest call is left out of the sum, so that one mishap does not make a tail.
+        typical = (sum(middle * count for middle, count in slow) - slow[-1][0]) / (calls - 1)
+        seconds = (typical - row.p50) * calls
+        return (
+            _Tail(row, calls, typical, seconds)
+            if seconds >= max(self.seconds, self.share * row.sum)
+            else None
+        )
+
+
+def _contains(outer: _Tail, inner: _Tail) -> bool:
+    if outer is inner or (outer.row.pipeline, outer.row.mode) != (inner.row.pipeline, inner.row.mode):
+        return False
+    alike = inner.seconds >= _SAME_TAIL * outer.seconds and inner.row.sum < outer.row.sum
+    return outer.row.is_pipeline or (alike and not inner.row.is_pipeline)

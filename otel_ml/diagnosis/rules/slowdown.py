@@ -1,0 +1,84 @@
+"""Steps that have become slower than they were."""
+
+from __future__ import annotations
+
+from otel_ml._text import duration
+from otel_ml.diagnosis.context import CHECKPOINT, DATA, WAIT, Stretch
+from otel_ml.diagnosis.phrases import times
+from otel_ml.diagnosis.rule import BuiltIn
+
+_BASELINE = 3  # Stretches, of which the middle one is taken.
+_ADVICE = {
+    DATA: "Look at the storage and the loader: a cache that ran out, or later files that cost more.",
+    "other": "Look in the loop's own code for something that grows, such as a list that is summed or logged.",
+    "backward": "Look for a graph that is kept from step to step, or for denormal numbers.",
+}
+_EVERYWHERE = "Look for another job on the machine, throttling, swapping, or inputs that grow."
+
+
+class Slowdown(BuiltIn):
+    """A machine's own speed wanders, and all phases with it, so that takes twice the evidence."""
+
+    needs = "the times of 40 train steps"
+    restarts = True
+
+    factor = 1.5
+    step_seconds = 0.005
+    seconds = 0.5
+
+    def __init__(self) -> None:
+        self._early: list[Stretch] = []
+        self._since: int | None = None
+        self._stretches = 0
+        self._lost = 0.0
+        self._marked = False  # So plain that it stands even if it passes.
+
+    def review(self, final: bool) -> None:
+        for stretch in self.context.stretches:
+            if len(self._early) < _BASELINE:
+                self._early.append(stretch)
+            else:
+                self.has_data = True
+                self._see(sorted(self._early, key=lambda each: each.own)[_BASELINE // 2], stretch)
+
+    def _see(self, base: Stretch, now: Stretch) -> None:
+        more_work = now.work / base.work if now.work > base.work > 0 else 1
+        usual = base.own * more_work
+        growth = {
+            phase: spent - base.medians.get(phase, 0) * more_work
+            for phase, spent in now.medians.items()
+            if phase not in (WAIT, CHECKPOINT)
+        }
+        phase = max(growth, key=growth.__getitem__, default="other")
+        rest, rest_before = (
+            now.own - now.medians.get(phase, 0),
+            usual - base.medians.get(phase, 0) * more_work,
+        )
+        local = rest_before > 0 and rest - rest_before < 0.2 * (now.own - usual)
+        factor = self.factor if local else self.factor**2
+        if now.quick < max(factor * usual, usual + self.step_seconds) or not usual:
+            self._since, self._stretches, self._lost = None, 0, 0.0
+            if not self._marked:
+                self.withdraw()
+            return
+        self._since = now.first if self._since is None else self._since
+        self._stretches += 1
+        self._lost += (now.own - usual) * now.steps
+        if self._stretches < 2 or self._lost < self.seconds:
+            return
+        self._marked = (
+            local and now.quick >= 2 * self.factor * usual and self._lost > 0.1 * self.context.seconds
+        )
+        evidence = (
+            f"A step took {duration(base.own)} at first, and {duration(now.own)} by step {now.last:,}: "
+            f"{times(now.own / base.own)} as long. "
+            f"That has cost {duration(self._lost)} since step {self._since:,}."
+        )
+        if len(growth) > 1:
+            evidence += (
+                f" The phase {phase} grew most, from {duration(base.medians.get(phase, 0))} "
+                f"to {duration(now.medians[phase])}."
+            )
+        advice = _ADVICE.get(phase, f"Profile a late step's {phase} with OTEL_ML_PROFILE_STEPS.")
+        numbers = {"before": base.own, "after": now.own, "factor": now.own / base.own, "seconds": self._lost}
+        self.conclude(self._since, phase, evidence, advice if local else _EVERYWHERE, numbers)

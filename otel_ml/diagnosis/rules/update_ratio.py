@@ -1,0 +1,120 @@
+"""Updates that are out of scale with the weights."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from otel_ml._text import number
+from otel_ml.diagnosis.phrases import between, listed, rate_now
+from otel_ml.diagnosis.rule import TRAIN, BuiltIn
+from otel_ml.diagnosis.sampling import Streaks, median
+from otel_ml.diagnosis.snapshot import is_bias
+from otel_ml.store.notes import UPDATES, Note
+
+_USUAL = "About 0.001 is usual."
+_JOLT = 5  # Times `high`: one such update wipes the weights out, which makes later ones look modest.
+_ONE_LAYER = 0.01  # Of `low`, for a layer among others that move.
+
+
+class _Jolt(NamedTuple):
+    step: int
+    ratios: dict[str, float]
+    loss: float
+
+
+class UpdateRatio(BuiltIn):
+    """Biases are left out: they start at zero, so that any update is large."""
+
+    needs = "the optimizer's updates"
+    restarts = True
+
+    high = 0.1
+    low = 1e-6
+    steps = 50
+
+    def __init__(self) -> None:
+        self._step = -1
+        self._ratios: dict[str, float] = {}  # The latest step's, over all its optimizers.
+        self._judged = True
+        self._large, self._small = Streaks(), Streaks()
+        self._lively: set[str] = (
+            set()
+        )  # Those that once had sound updates: if they slow, they have converged.
+        self._jolt: _Jolt | None = None
+        self._settled = False
+
+    def on_note(self, note: Note) -> None:
+        if note.kind == UPDATES and note.mode == TRAIN and note.step is not None:
+            if note.step != self._step:
+                self._judge()
+                self._step, self._ratios = note.step, {}
+            ratios = note.data.get("ratios", {})
+            self._ratios.update({n: r for n, r in ratios.items() if math.isfinite(r) and not is_bias(n)})
+            self._judged = False
+
+    def review(self, final: bool) -> None:
+        self._judge()
+        if self._settled or self._was_jolted(final):
+            return
+        if names := self._large.lasting(self.steps, final and self._step > 10 and not self._learned()):
+            names.sort(key=lambda name: -self._ratios[name])
+            self._say(names, self._large[names[0]].first, self._step, self._ratios, "Lower")
+        elif not self.context.warming_up and (names := self._small.lasting(self.steps, final)):
+            self._say(names, self._small[names[0]].first, self._step, self._ratios, "Raise")
+        else:
+            self.withdraw()
+
+    def _judge(self) -> None:
+        ratios, context = self._ratios, self.context
+        if self._judged or not ratios:
+            return
+        self._judged = self.has_data = True
+        large = {name: ratio for name, ratio in ratios.items() if ratio >= self.high}
+        self._large.update(self._step, large)
+        if self._jolt is None and large and max(large.values()) >= _JOLT * self.high:
+            before = context.losses.values[context.losses.steps <= self._step]
+            self._jolt = _Jolt(self._step, large, abs(median(before[-9:])))
+
+        self._lively.update(name for name, ratio in ratios.items() if ratio >= self.low)
+        bound = self.low * (_ONE_LAYER if self._lively else 1)
+        # Where none moves at all, or one does not beside others, that is for `not_updating` to say.
+        moves = any(ratios.values())
+        small = [
+            n for n, r in ratios.items() if r < bound and (r or not self._lively) and n not in self._lively
+        ]
+        self._small.update(
+            self._step, small if moves or (context.learning_rate > 0 and self._is_rate_tiny()) else ()
+        )
+
+    def _is_rate_tiny(self) -> bool:
+        return self.context.learning_rate < self.low
+
+    def _learned(self) -> bool:
+        return bool(median(self.context.losses.values[-9:]) < 0.5 * self.context.first_loss)
+
+    def _was_jolted(self, final: bool) -> bool:
+        """Weights that start tiny get such updates too, and come to no harm. The loss tells which it was."""
+        jolt, sample = self._jolt, self.context.losses
+        if jolt is None or not (len(after := sample.values[sample.steps > jolt.step][:20]) >= 20 or final):
+            return False
+        self._jolt = None
+        worst = float(after.max(initial=0))
+        wiped = max(jolt.ratios.values()) >= 2 * _JOLT * self.high
+        if not worst >= (3 if wiped else 10) * max(jolt.loss, abs(self.context.first_loss)) > 0:
+            return False
+        names = sorted(jolt.ratios, key=lambda name: -jolt.ratios[name])
+        effect = f" The loss then went from {number(jolt.loss)} to {number(worst)}."
+        self._say(names, jolt.step, jolt.step, jolt.ratios, "Lower", effect)
+        self._settled = True
+        return True
+
+    def _say(
+        self, names: list[str], first: int, last: int, ratios: dict[str, float], verb: str, effect: str = ""
+    ) -> None:
+        ratio = ratios[names[0]]
+        evidence = f"One update changes {names[0]} by {number(ratio)} of its size, seen {between(first, last)}. {_USUAL}"
+        evidence += f" It is much the same in {listed(names[1:])}." if names[1:] else ""
+        advice = f"{verb} the learning rate{rate_now(self.context.learning_rate)}"
+        advice += ", or warm it up." if verb == "Lower" else ", and check its schedule and each group's own."
+        self.conclude(first, names, evidence + effect, advice, {"ratio": ratio})

@@ -1,0 +1,101 @@
+"""The statistics of one step's tensors, as a table."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from otel_ml.tensors import Summary
+
+Indexes = NDArray[np.intp]
+Floats = NDArray[np.float64]
+
+_GRADIENT = re.compile(r"gradient/(.+)|gradients/(.+)Grad", re.DOTALL)
+_KERAS_WEIGHT = re.compile(r"(?:[^/]+/)?weights/(.+):0", re.DOTALL)
+_BIAS = re.compile(r"(bias|beta)[^/.]*$", re.IGNORECASE)
+
+
+class Statistics(NamedTuple):
+    """The first fields of a `Summary`. What a run did not save is NaN."""
+
+    count: float  # type: ignore[assignment]
+    min: float
+    max: float
+    mean: float
+    std: float
+    l2: float
+    zero_count: float
+    nan_count: float
+    inf_count: float
+
+
+class Layout:
+    """What each row is. Most steps of a run have the same tensors, and share one of these."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+        self.rows = {name: row for row, name in enumerate(names)}
+        by_stem = {match[1]: name for name in names if (match := _KERAS_WEIGHT.fullmatch(name))}
+        matches = [(row, match) for row, name in enumerate(names) if (match := _GRADIENT.fullmatch(name))]
+        stems = [match[1] or match[2] for _, match in matches]
+        # The rest have an entry for each gradient.
+        self.parameters = [by_stem.get(stem, stem) for stem in stems]
+        self.gradients: Indexes = np.array([row for row, _ in matches], np.intp)
+        self.weights: Indexes = np.array([self.rows.get(name, -1) for name in self.parameters], np.intp)
+        self.biases = np.array([is_bias(stem) for stem in stems], bool)
+
+
+def is_bias(name: str) -> bool:
+    return _BIAS.search(name) is not None
+
+
+def is_gradient(name: str) -> bool:
+    return _GRADIENT.fullmatch(name) is not None
+
+
+layout_of = lru_cache(maxsize=16)(Layout)
+
+
+class Snapshot(Mapping[str, Statistics]):
+    """A summarised step: each tensor's statistics, by its name."""
+
+    def __init__(self, mode: str, step: int, names: tuple[str, ...], table: Floats) -> None:
+        """`table` has a row for each name, and a column for each field of `Statistics`."""
+        self.mode, self.step, self.table = mode, step, table
+        self.layout = layout_of(names)
+
+    @classmethod
+    def of(cls, mode: str, step: int, summaries: Mapping[str, Summary]) -> Snapshot:
+        width = len(Statistics._fields)
+        table = np.array([summary[:width] for summary in summaries.values()], np.float64)
+        return cls(mode, step, tuple(summaries), table.reshape(-1, width))
+
+    def __getitem__(self, name: str) -> Statistics:
+        return Statistics(*self.table[self.layout.rows[name]].tolist())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.layout.names)
+
+    def __len__(self) -> int:
+        return len(self.layout.names)
+
+    def column(self, field: str) -> Floats:
+        return self.table[:, Statistics._fields.index(field)]
+
+    @cached_property
+    def broken(self) -> NDArray[np.bool_]:
+        """The rows that hold a NaN or an infinity."""
+        return self.column("nan_count") + self.column("inf_count") > 0
+
+    @cached_property
+    def gradient_sizes(self) -> Floats:
+        """Each gradient's root mean square, without its zeros: most of an embedding's is zero."""
+        rows = self.table[self.layout.gradients]
+        count, _, _, mean, std, l2, zeros, _, _ = rows.T
+        sizes: Any = l2 / np.sqrt(np.maximum(count - zeros, 1))
+        return np.where(np.isnan(sizes), np.hypot(mean, std), sizes)
