@@ -11,6 +11,8 @@ TYPE_CHECKING = False  # Type checkers know this name, and importing `typing` wo
 if TYPE_CHECKING:
     from otel_ml.adapters.session import *  # noqa: F403
     from otel_ml.collections import *  # noqa: F403
+    from otel_ml.diagnosis.rule import Rule as Rule
+    from otel_ml.diagnosis.stopping import RunStopped as RunStopped
     from otel_ml.recording.api import *  # noqa: F403
     from otel_ml.recording.components.marker import *  # noqa: F403
     from otel_ml.recording.components.statistics import *  # noqa: F403
@@ -31,6 +33,8 @@ _EXPORTS = {
     "recording.numbering": "set_step",
     "recording.components.marker": "component",
     "recording.components.statistics": "stats print_stats",
+    "diagnosis.rule": "Rule",
+    "diagnosis.stopping": "RunStopped",
     "tensors": "summarize Summary",
     "settings": "SettingError",
     "collections": """

@@ -27,11 +27,13 @@ class Deferral:
         with self.loop.recorder.lock:
             if source is not None:
                 source.remembered = True  # It was live then, though its loop may have been left since.
+            replaying, self.loop.replaying = self.loop.replaying, True
             try:
                 while calls:
                     function, *arguments = calls.popleft()
                     function(*arguments)
             finally:
+                self.loop.replaying = replaying
                 if source is not None:
                     source.remembered = False
 

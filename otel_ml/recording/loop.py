@@ -141,14 +141,19 @@ class Loop(Places):
         self.latest = step
         self.stamp(step, OPTIMIZER, self.update_starts, at)
         step.updaters, step.updated_at = (updater,), at
+        resumed = not updater.updates and any(model.updater is not None for model in step.models)
         for model in step.models:
             model.updater = updater
 
         done = self.done
         if done is not None and verdicts.takes_turns(updater, done, step):
+            if step.trains and not updater.follows:
+                done.note("training", shared=True)
             updater.follows.update(done.updaters)
             done.join(step, same_batch=True)
         else:
+            if not updater.updates and (done is not None or self.recorder.last is not None):
+                step.note("training", resumed=resumed)  # Diagnosis starts afresh.
             if done is not None:
                 self._emit(done, TRAIN)
             self.done = done = step
@@ -287,6 +292,8 @@ class Loop(Places):
 
     def _begin(self, at: int, source: Source | None, *, wary: bool = False) -> Pass:
         """End the pass under way, and start the next."""
+        if self.recorder.halt.due is not None and self.boundaries and self._host is None:
+            self._halt_between_steps()
         work, previous, between = Pass(at), self.latest, self._between
         if between is not None:
             work.absorb(between)
@@ -313,6 +320,10 @@ class Loop(Places):
             self._retire(self.work, wary)
         self.work = self.latest = work
         return work
+
+    def _halt_between_steps(self) -> None:
+        if not (self.replaying or self.updating or (self.pending and not self.habits.by_hand)):
+            self.recorder.halt.now()
 
     def _retire(self, work: Pass, wary: bool) -> None:
         held = self._held

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.metrics.view import View
     from opentelemetry.trace import TracerProvider
 
+    from otel_ml.diagnosis.rulebook import Rulebook
+
 
 @dataclass(frozen=True)
 class Options:
@@ -24,3 +26,11 @@ class Options:
     meter_provider: MeterProvider | None = None
     instrument: bool = True
     working_directory: str = field(default_factory=os.getcwd)  # The program may move before its first step.
+    rulebook: Rulebook | None = field(default=None, init=False, compare=False)  # None for the default.
+
+    def __post_init__(self) -> None:
+        """Raises SettingError."""
+        if self.settings.rules or self.settings.custom_rules or self.settings.stop_on:
+            from otel_ml.diagnosis.rulebook import rulebook
+
+            object.__setattr__(self, "rulebook", rulebook(self.settings))

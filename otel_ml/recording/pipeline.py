@@ -15,6 +15,7 @@ from otel_ml.recording import measuring
 from otel_ml.recording.budget import Budget
 from otel_ml.recording.catalog import Catalog
 from otel_ml.recording.components.steps import follow_components
+from otel_ml.recording.diagnosing import Diagnosing
 from otel_ml.recording.folder import Folder
 from otel_ml.recording.lane import Lane
 from otel_ml.recording.last_steps import LastSteps
@@ -63,6 +64,7 @@ class Pipeline:
             self.destinations.number_attempt_by(self.folder.writer)
         self._pickers: dict[str, Picker] = {}
         self._tally = Tally()
+        self.diagnosing = Diagnosing(recorder, self, identity.worker)
         self._hyperparameters: Mapping[str, Any] = {}
         self._vitals = Vitals()
         self._exemplars = variables.text("OTEL_METRICS_EXEMPLAR_FILTER").lower() != "always_off"
@@ -80,6 +82,7 @@ class Pipeline:
         ]
         for step in sorted(detailed, key=lambda step: step.end):
             self._detail(step)
+        self.diagnosing.conclude(notes)
         summarised = any(step.due for step in detailed)
         for lane in batches:
             self._pace_summaries(lane)
@@ -116,11 +119,13 @@ class Pipeline:
         """A stall or a failure, and the steps that led up to it."""
         self._trace(dict(enumerate(self._last_steps.take())))
         self.destinations.trace_incident(note)
+        self.diagnosing.hear(note)
 
     def picks_ahead(self, mode: str, number: int) -> bool:
         return self._picker(mode).ahead(number)
 
     def send(self) -> None:
+        self.diagnosing.tick()
         recorder = self._recorder
         if (activity := recorder.program.activity() or recorder.components.activity()) is not None:
             self._send(activity)
@@ -130,6 +135,7 @@ class Pipeline:
             if self.ended_on or getattr(self._recorder.last, "error", None):
                 self._trace(dict(enumerate(self._last_steps.take())))
             if self._recorded:
+                self.diagnosing.close(summarised=self._identity.first and not self._settings.quiet)
                 self._send(None)
         finally:
             self._vitals.close()
@@ -140,6 +146,7 @@ class Pipeline:
             outcome = Outcome(self.ended_on, *self.destinations.deliveries(), self.dropped())
             outcome = outcome._replace(incidents=self.incidents.lines())
             outcome = outcome._replace(components=self._recorder.components.stats())
+            outcome = outcome._replace(findings=self.diagnosing.findings, ranks=self._identity.world_size)
             if self.folder is not None and self.folder.written:
                 writer = self.folder.writer
                 outcome = outcome._replace(folder=writer.location, left_in=writer.left_in)
@@ -159,6 +166,8 @@ class Pipeline:
         steps = [each for each in batch if not isinstance(each, Afterthought)] if afterthoughts else batch
         rows = [each if isinstance(each, bytes) else pack(each) for each in steps] if notable else steps
         block = tabulate(mode, cast(Sequence[bytes], rows), notable, self._epoch)
+
+        steps = self.diagnosing.examine(block, steps, notable, notes)
 
         picker = self._picker(mode)
         picker.observe(block)
@@ -213,7 +222,7 @@ class Pipeline:
         pace, started = self.budget.summaries if summarised else self.budget.points, time.thread_time_ns()
         pace.count(1)
         due = list(measuring.due_readings(step, self.catalog))
-        self._tally.inspect(step, due)
+        self._tally.inspect(step)
         for meter in self.destinations.meters:
             measuring.measure_scalars(meter, step)
             measuring.measure_tensors(meter, step.mode, due)

@@ -34,6 +34,7 @@ class Places:
         self.done: Pass | None = None
         self.latest: Pass | None = None
         self.updating = False
+        self.replaying = False  # It is being told of what is past, perhaps on another thread.
         self.boundaries = 0  # How many steps have ended.
         self.open_phases: list[tuple[int, int, int]] = []  # Marked by hand: code, start, `boundaries`.
         self._held: list[Pass] = []

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from otel_ml._faults import contain
 from otel_ml.recording.components.ledger import Ledger
+from otel_ml.recording.halting import Halt
 from otel_ml.recording.lane import RUN, Lane
 from otel_ml.recording.options import Options
 from otel_ml.recording.signals import postponed
@@ -80,6 +81,7 @@ class Recorder:
         self._take_global_number = itertools.count().__next__  # The run folder numbers all modes together.
         self._reserved: int | None = None
         self._resumed: dict[str, int] = {}
+        self.halt = Halt(armed=bool(options.settings.stop_on))
         self.waits = Waits()
         self.sites = Sites()
         self._waiting: deque[Step] = deque()
@@ -208,6 +210,8 @@ class Recorder:
             pace.charge(max(time.thread_time_ns() - started - (pace.spent - spent), 0))
         elif len(lane.finished) >= BATCH or (step.readings and time.monotonic() - self._drained > 0.05):
             self.drain()  # Raw tensors must not pile up.
+        elif self.halt.armed and self.halt.is_urgent(step):
+            self.drain()
 
     def drain(self) -> None:
         """Process every finished step, on the calling thread: another would cost the same CPU and more."""

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_ml import _text
-from otel_ml._faults import printable, warn_once
+from otel_ml._faults import printable
+from otel_ml.diagnosis.finding import Finding
 from otel_ml.recording.components import table
-from otel_ml.recording.measuring import Due
 from otel_ml.store.components import ComponentStats
 from otel_ml.store.incidents import describe_dropped
 from otel_ml.store.table import StepBlock
-from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, TRAIN, Step
+from otel_ml.telemetry.step import LOSS, TRAIN, Step
 
 _WIDTH = 80
 _INDENT = " " * 9
@@ -35,6 +35,8 @@ class Outcome(NamedTuple):
     folder: str | None = None
     left_in: str | None = None  # The folder that holds what did not get to `folder`.
     components: Sequence[ComponentStats] = ()
+    findings: Sequence[Finding] = ()  # Causes first.
+    ranks: int = 1
 
 
 class Tally:
@@ -45,7 +47,6 @@ class Tally:
         self._time: Counter[str] = Counter()
         self._phases: dict[str, Counter[str]] = {}
         self._losses: list[float] = []  # The first and the latest in training.
-        self._non_finite: str | None = None
         self._failure: str | None = None
         self._last = (-1, "")  # By its global number.
 
@@ -60,16 +61,15 @@ class Tally:
             values = block.scalars[LOSS][1]
             self._losses = [self._losses[0] if self._losses else values[0], values[-1]]
 
-    def inspect(self, step: Step, due: Due) -> None:
+    def inspect(self, step: Step) -> None:
         """Steps are inspected in order, and every troubled one is, until the first has been."""
         if step.error and self._failure is None:
             self._failure = f"{step.mode} step {step.number} failed with {step.error}"
-        if self._non_finite is None and (subject := _non_finite_subject(step, due)):
-            self._non_finite = f"{subject} at {step.mode} step {step.number}"
-            warn_once("non-finite", f"first NaN or Inf seen: in {self._non_finite}")
 
     def lines(self, outcome: Outcome) -> list[str]:
-        lines = _wrapped("otel-ml: ", self._verdict(outcome.error))
+        lines = _wrapped("otel-ml: ", self._verdict(outcome))
+        for finding in outcome.findings[1:]:
+            lines += _wrapped("  also   ", finding.headline)
         modes = [mode for mode, steps in self._steps.items() if steps]
         if modes:
             each = {mode: _text.duration(self._time[mode] / self._steps[mode] / 1e9) for mode in modes}
@@ -79,25 +79,24 @@ class Tally:
             lines += _wrapped("  time   ", self._time_spent(TRAIN if TRAIN in modes else modes[0]))
         return lines + table.at_exit(outcome.components) + _whereabouts(outcome)
 
-    def _verdict(self, error: str | None) -> str:
-        if error is None:
-            return self._trouble() or self._all_well()
-        last = f"; the last step was {self._last[1]}" if self._last[1] else " before any step"
-        return f"the run ended on {error}{last}. {self._trouble() if self._non_finite else ''}"
-
-    def _trouble(self) -> str | None:
-        if self._non_finite is not None:
-            advice = "Check that step's batch, then try a lower learning rate or gradient clipping."
-            return f"NaN or Inf, first seen in {self._non_finite}. {advice}"
+    def _verdict(self, outcome: Outcome) -> str:
+        found = "".join(f"{each.rule}: {each.evidence} {each.advice}" for each in outcome.findings[:1])
+        if outcome.error is not None:
+            last = f"; the last step was {self._last[1]}" if self._last[1] else " before any step"
+            return f"the run ended on {outcome.error}{last}. {found}"
+        if found:
+            return found
         if self._failure is not None:
             return f"{self._failure}. Its trace shows the phase."
-        return None
+        if outcome.components and not any(self._steps.values()):
+            return table.verdict(outcome.components)
+        return self._all_well() + " `otel-ml check` compares the ranks." * (outcome.ranks > 1)
 
     def _all_well(self) -> str:
         if self._losses:
             first, last = map(_text.number, self._losses)
-            return f"no NaN, Inf or failed step; the loss went from {first} to {last}."
-        return "no NaN, Inf or failed step."
+            return f"no NaN, failed step or other finding; the loss went from {first} to {last}."
+        return "no NaN, failed step or other finding."
 
     def _time_spent(self, mode: str) -> str:
         total = max(self._time[mode], 1)
@@ -105,16 +104,6 @@ class Tally:
             f"{name} {_text.percent(spent / total)}" for name, spent in self._phases[mode].most_common(6)
         ]
         return f"{mode}: {', '.join(shares)}"
-
-
-def _non_finite_subject(step: Step, due: Due) -> str | None:
-    """Causes before their effects: a bad weight makes a bad loss, and that makes bad gradients."""
-    tensors = [
-        each.name for each, _ in due if each.summary and each.summary.nan_count + each.summary.inf_count
-    ]
-    scalars = [name for name, value in step.scalars.items() if not np.isfinite(value)]
-    causes = [name for name in tensors if not name.startswith(GRADIENT_PREFIX)]
-    return next(iter(causes + ["the loss"] * (LOSS in scalars) + tensors + scalars), None)
 
 
 def _whereabouts(outcome: Outcome) -> list[str]:
@@ -131,16 +120,16 @@ def _whereabouts(outcome: Outcome) -> list[str]:
         lines += _with_path("  unsent the upload did not finish to", outcome.folder)
         lines += _folder_lines("  kept   the rest in", outcome.left_in)
     elif outcome.folder is not None:
-        lines += _folder_lines("  saved  in", outcome.folder)
+        lines += _folder_lines("  saved  in", outcome.folder, "check" if outcome.findings else "show")
     return lines
 
 
-def _folder_lines(label: str, folder: str) -> list[str]:
+def _folder_lines(label: str, folder: str, verb: str = "show") -> list[str]:
     path = _shortest(folder)
-    command = printable(f"  see    otel-ml show {shlex.quote(path)}")
+    command = printable(f"  see    otel-ml {verb} {shlex.quote(path)}")
     return [
         *_with_path(label, path),
-        command if len(command) <= _WIDTH else "  see    otel-ml show, followed by that path",
+        command if len(command) <= _WIDTH else f"  see    otel-ml {verb}, followed by that path",
     ]
 
 

@@ -96,6 +96,8 @@ class Run:
                 return None
             self.end(outer, None)
             outer = self.current()
+        if recorder.halt.due is not None and outer is None:
+            recorder.halt.now()
         lane = recorder.lanes.get(mode) or recorder.lane(mode)
         lead = loop.hand_over(mode) if loop is not None and outer is None else None
         if not driven:

@@ -37,6 +37,7 @@ _SHARED_KEYS = ("include_regex", *_SCHEDULE_KEYS, *_REDUCTION_KEYS)
 _COLLECTION_KEYS = (*_SHARED_KEYS, "tensor_names", "save_histogram")
 
 _OUR_KEYS = (
+    *("rules", "custom_rules", "stop_on"),
     *("include_workers", "max_folder_size", "stall_timeout"),
     *("out_dir", "run_id", "collections", "save_all", "trace_interval", "hyperparameters", "find_origin"),
     *("disabled_adapters", "quiet", "upload_timeout", "max_series", "profile_steps", *_SHARED_KEYS),

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from otel_ml.collections import Collection, CollectionManager, ReductionConfig, SaveConfig, SaveConfigMode
-from otel_ml.settings import config_file, values
+from otel_ml.settings import config_file, rules, values
 from otel_ml.settings.config_file import ConfigFile
 from otel_ml.settings.given import Given, is_blank
 from otel_ml.settings.hyperparameters import hyperparameters
@@ -30,6 +30,9 @@ _PARSERS: dict[str, Callable[[Given], Any]] = {
     "stall_timeout": values.seconds,
     "profile_steps": values.step_range,
     "find_origin": values.boolean,
+    "rules": rules.choices,
+    "custom_rules": rules.listed,
+    "stop_on": rules.listed,
 }
 _ARGUMENTS = (*_PARSERS, "collections", "save_interval", "config")
 _VARIABLES = {
@@ -60,6 +63,9 @@ class Settings:
     stall_timeout: float = 10.0
     profile_steps: range | None = None
     find_origin: bool = False
+    rules: tuple[tuple[str, Given], ...] = ()  # These three are checked by `diagnosis.rulebook`.
+    custom_rules: tuple[Given, ...] = ()
+    stop_on: tuple[Given, ...] = ()
     sources: dict[str, str] = field(default_factory=dict, compare=False)
 
 

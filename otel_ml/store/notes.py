@@ -50,6 +50,16 @@ RECOMPILE = "recompile"
 # A boosted model's largest `shares` of the total gain, by feature; how many `features` it has, and has `used`.
 IMPORTANCE = "importance"
 
+# On the first step of a further training in one process, which is `resumed` if its model was trained before.
+# With `shared`, instead: optimizers with losses of their own have begun to take turns, as in a GAN.
+TRAINING = "training"
+# From this step on, other programs leave this one its `own_share` of the time.
+LOAD = "load"
+# What the setting `rules` chose, by its keys. A later check starts from these.
+RULES = "rules"
+# What a rule found while the program ran, with the keys that `otel-ml check --json` gives a finding.
+FINDING = "finding"
+
 
 class Note(NamedTuple):
     kind: str

@@ -50,6 +50,7 @@ REDUCTION = Instrument(
 SAMPLES = Instrument("counter", names.SAMPLES, "{sample}", "Samples processed.", (names.MODE,))
 TOKENS = Instrument("counter", names.TOKENS, "{token}", "Tokens processed.", (names.MODE,))
 STEP_AGE = Instrument("gauge", names.STEP_AGE, "s", "Time since a step last ended.", (names.PHASE,))
+FINDINGS = Instrument("counter", names.FINDINGS, "{finding}", "What rules found.", (names.MODE, names.RULE))
 NON_FINITE = Instrument(
     "counter",
     names.NON_FINITE,

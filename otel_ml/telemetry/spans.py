@@ -56,7 +56,7 @@ class Replayer:
         token = _trace_id.set(self._derived_trace_id(step) if sure else 0)
         try:
             return self.tracer.start_span(
-                names.step_span(step.mode),
+                names.step_span(step.mode) if step.counts else names.FINDING,
                 parent,
                 attributes=self._attributes(step),
                 links=links,
