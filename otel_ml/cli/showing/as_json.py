@@ -25,7 +25,7 @@ def render(contents: Contents) -> str:
         "scalars": {name: _scalar(by_mode) for name, by_mode in scalars.items()},
     }
     overview |= {key: found for key, found in incidents.as_json(contents).items() if found}
-    return json.dumps(_strict(overview), indent=2, allow_nan=False)
+    return json.dumps(strict(overview), indent=2, allow_nan=False)
 
 
 def _mode(timing: figures.Timing) -> dict[str, Any]:
@@ -39,9 +39,10 @@ def _scalar(by_mode: dict[str, dict[str, float]]) -> dict[str, Any]:
     return {**first, "modes": by_mode} if len(by_mode) > 1 else first
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
+    """With each number that is not finite as a string."""
     if isinstance(value, list):
-        return [_strict(item) for item in value]
+        return [strict(item) for item in value]
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict(item) for key, item in value.items()}
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
