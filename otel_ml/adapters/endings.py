@@ -59,10 +59,11 @@ class Endings:
 
     def record(self, error: BaseException | None) -> None:
         """The run is about to end."""
-        if self._watchdog is not None:
-            self._watchdog.stop()
-        if self._flight is not None:
-            self._flight.failed(error)
+        if self._flight is not None and self._watchdog is not None:
+            try:
+                self._flight.failed(error)
+            finally:
+                self._watchdog.stop()
 
     def stop(self, *, forked: bool = False) -> None:
         atexit.unregister(self._at_exit)

@@ -6,6 +6,7 @@ import copy
 import os
 import threading
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
     from otel_ml.collections import Collection, CollectionManager, SaveConfig
+    from otel_ml.diagnosis.rule import Rule
 
 __all__ = ["callback", "get_collections", "init", "shutdown", "watch"]
 
@@ -36,11 +38,14 @@ class Session:
     """What `init` returns. As a context manager, it ends the run with the block, unless it only joined it."""
 
     def __init__(self, options: Options) -> None:
+        self._prepare(options)
+        self._owner = True  # False for one that joined, and for a run that the program did not start itself.
+
+    def _prepare(self, options: Options) -> None:
         self._options = options
         self._run = Run(options)
         self._adapters = Adapters(self._run)
         self._endings = Endings(self._run, _end)
-        self._owner = True  # False for one that joined, and for a run that the program did not start itself.
 
     @property
     def run_id(self) -> str:
@@ -100,6 +105,9 @@ def init(
     find_origin: bool | None = None,
     max_folder_size: int | str | None = None,
     stall_timeout: float | None = None,
+    rules: str | Mapping[str, object] | None = None,
+    custom_rules: str | type[Rule] | Iterable[str | type[Rule]] | None = None,
+    stop_on: str | Iterable[str] | None = None,
     views: Iterable[View] | None = None,
     tracer_provider: TracerProvider | None = None,
     meter_provider: MeterProvider | None = None,
@@ -127,6 +135,9 @@ def init(
         find_origin: Check every step for the origin of a NaN or Inf, though that waits for an accelerator.
         max_folder_size: Such as "500MB". Past it the oldest spans and metrics go first; raw tensors stay.
         stall_timeout: The fewest seconds without progress that count as a stall. 0 reports none.
+        rules: Thresholds, and rules to turn off, as in {"input_bound.share": 0.5, "overfit": False}.
+        custom_rules: Your own rules: subclasses of `Rule`, or files or modules that define them.
+        stop_on: Raise `RunStopped` between two steps once one of these rules, or `all`, has a finding.
         views: OpenTelemetry Views, to rename, merge, rescale or drop metrics. Not for your own provider.
         tracer_provider: Used for spans in place of the global one or a private one. Never shut down.
         meter_provider: Likewise for metrics.
@@ -153,6 +164,9 @@ def init(
         "find_origin": find_origin,
         "max_folder_size": max_folder_size,
         "stall_timeout": stall_timeout,
+        "rules": rules,
+        "custom_rules": custom_rules,
+        "stop_on": stop_on,
     }
     settings = resolve(arguments)
     options = Options(
@@ -199,6 +213,19 @@ def _end(error: BaseException | None) -> None:
                         _faults.contain(ours, "shutting down")
         finally:
             endings.stop()
+
+
+def regroup() -> None:
+    """The process began to record before it knew its rank. Start again, under the one that it has now."""
+    with _lock:
+        session = _session
+        if session is None or not session._options.origin.is_outdated() or session._run.current():
+            return
+        if session._run.recorder.last is None:
+            session._run.loops.forget()  # A look at a batch, or a trial call, is not worth a run of its own.
+        _end(None)
+        session._prepare(replace(session._options, origin=Origin(session._options.settings.run_id, hints)))
+        _start(session)
 
 
 def watch(model: object, name: str | None = None) -> None:

@@ -75,6 +75,10 @@ class Loops:
         thread, loop = max(busy, key=lambda each: (each[1].boundaries > 0, getattr(each[1].latest, "end", 0)))
         return thread.ident, loop
 
+    def forget(self) -> None:
+        """Drop what is undecided."""
+        self._all.clear()
+
     def flush(self, *, only_dead: bool = False) -> None:
         for thread in list(self._all):
             if not (only_dead and thread.is_alive()) and (loop := self._all.pop(thread, None)) is not None:

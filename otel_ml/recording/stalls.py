@@ -65,6 +65,8 @@ class Stalls:
         recent = last is not None and now() - last.end < self.least * 0.5e9
         position = None if recent else locate(self._run)
         if pause is not None and (position is None or position.moved != pause.moved):
+            if self._recorder.pipeline.ended_on:
+                return  # `close` decides.
             self._resume(pause)
             self._pause = pause = None
         if position is None:
@@ -79,6 +81,15 @@ class Stalls:
         limit = max(self.least, USUAL_STEPS * (usual or 0), 2 * self._longest.get(position.phase, 0))
         if pause.seconds >= limit:
             self._judge(pause, position, usual, limit, busy=pause.cpu - cpu > _BUSY * elapsed)
+
+    def close(self) -> None:
+        """The run may end before the next look. A step that fails ends too, but that is no recovery."""
+        pause, self._pause = self._pause, None
+        if pause is None or (told := pause.told) is None or (at := locate(self._run)) is None:
+            return
+        went_further = at.mode != told.mode or at.number > (told.step or 0) + 1
+        if at.moved != pause.moved and (went_further or not self._recorder.pipeline.ended_on):
+            self._resume(pause)
 
     def _judge(self, pause: _Pause, at: Position, usual: float | None, limit: float, *, busy: bool) -> None:
         stack, several = Stack.of_thread(at.thread), self._identity.world_size > 1

@@ -37,6 +37,7 @@ class Watchdog:
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join(_SOONEST)
+        self._stalls.close()
 
     def _watch(self) -> None:
         looked = self._born

@@ -111,6 +111,10 @@ def hold(chosen: str | None, run_id: str | None) -> Share:
 def announce(origin: Origin | None, out_dir: str | None = None) -> None:
     """Say that a recorder has started, and may come to write; or with None, that it has ended."""
     with _process.lock:
+        if _process.origin is not None:
+            _process.origin.end()
+        if origin is not None:
+            origin.begin(out_dir)
         _process.origin, _process.out_dir, _process.writer = origin, out_dir, None
         for share in _process.shares.values():
             if origin is not None:
