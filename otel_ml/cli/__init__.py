@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from otel_ml._faults import printable
 from otel_ml._version import __version__
-from otel_ml.cli import compare, doctor, export, replay, report, run, show, terminal
+from otel_ml.cli import check, compare, doctor, export, replay, report, run, show, terminal
 from otel_ml.settings import SettingError
 from otel_ml.store.errors import RunError
 
-_COMMANDS = (run, show, report, compare, export, replay, doctor)
+_COMMANDS = (run, show, check, report, compare, export, replay, doctor)
 _BAD_INPUT = 2
 _INTERRUPTED = 130
 
@@ -20,6 +20,7 @@ _EXAMPLES = """\
 examples:
   otel-ml run --out runs/first train.py --epochs 3   record an unchanged script
   otel-ml show runs/first                            time, loss and gradients
+  otel-ml check runs/first                           what is wrong with it
   otel-ml report runs/first                          one HTML file to pass on
   otel-ml compare runs/first runs/second             what changed, and got slower
   otel-ml export runs/first --to tensorboard         open it in another tool

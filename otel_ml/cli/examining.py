@@ -35,6 +35,10 @@ def examine() -> dict[str, Any]:
     resolved, enabled = Settings(), False
     try:
         resolved, enabled = settings.resolve({}), settings.enabled()
+        if resolved.rules or resolved.custom_rules or resolved.stop_on:
+            from otel_ml.diagnosis.rulebook import rulebook
+
+            rulebook(resolved)
     except SettingError as error:
         errors.append(str(error))
     destinations = list(_destinations(resolved, errors))
@@ -79,6 +83,9 @@ def _settings(resolved: Settings, enabled: bool) -> Iterator[tuple[str, dict[str
         "upload_timeout": resolved.upload_timeout,
         "max_series": resolved.max_series,
         "find_origin": resolved.find_origin,
+        "rules": [f"{key}={given.value}" for key, given in resolved.rules],
+        "custom_rules": [str(given.value) for given in resolved.custom_rules],
+        "stop_on": [str(given.value) for given in resolved.stop_on],
         "profile_steps": (steps := resolved.profile_steps) and f"{steps[0]}-{steps[-1]}",
     }
     for field, value in values.items():

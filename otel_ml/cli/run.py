@@ -69,7 +69,12 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
             except SettingError as error:
                 raise SettingError(str(error).replace(variable, flag, 1)) from None
             environment[variable] = value
-    if (out_dir := resolve({}, environment).out_dir) is not None:
+    settings = resolve({}, environment)
+    if (settings.rules or settings.stop_on) and not settings.custom_rules:  # Those are the program's to load.
+        from otel_ml.diagnosis.rulebook import rulebook
+
+        rulebook(settings)
+    if (out_dir := settings.out_dir) is not None:
         environment["OTEL_ML_OUT_DIR"] = out_dir  # Absolute, for children that start elsewhere.
     return environment
 

@@ -119,7 +119,6 @@ class Pipeline:
         """A stall or a failure, and the steps that led up to it."""
         self._trace(dict(enumerate(self._last_steps.take())))
         self.destinations.trace_incident(note)
-        self.diagnosing.hear(note)
 
     def picks_ahead(self, mode: str, number: int) -> bool:
         return self._picker(mode).ahead(number)
