@@ -67,7 +67,8 @@ def explains(cause: Finding, effect: Finding) -> bool:
         return cause.mode == effect.mode and cause.step - lead <= effect.step <= cause.step + _RUN_UP
     if {cause.rule, effect.rule} == {"exploding_gradients", "update_ratio"}:
         blast, updates = (cause, effect) if effect.rule == "update_ratio" else (effect, cause)
-        first = blast.numbers.get("growth", _RUNAWAY) >= _RUNAWAY or blast.step < updates.step
+        runaway = blast.numbers.get("overflowed") or blast.numbers.get("growth", _RUNAWAY) >= _RUNAWAY
+        first = bool(runaway) or blast.step < updates.step
         return (first or not _too_large(updates)) == (cause is blast)
     if effect.rule == "update_ratio" and _too_large(effect):
         return False

@@ -14,7 +14,7 @@ from otel_ml.store.table import Ints
 
 
 class Sample:
-    """Every `stride`th point. The stride triples as it fills: doubling would lock on to a program's rhythm."""
+    """Every `stride`th point. The stride triples as it fills: doubling would lock on to a loop's rhythm."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

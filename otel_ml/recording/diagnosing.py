@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -32,13 +31,12 @@ _COMPONENTS_SECONDS = 60.0  # Between looks at their statistics.
 
 
 class Diagnosing:
-    """Under the recorder's lock, but for `overhear`. A batch is `examine` for each mode, then `conclude`."""
+    """Under the recorder's lock. A batch is `examine` for each mode, then `conclude`."""
 
     def __init__(self, recorder: Recorder, pipeline: Pipeline, worker: str) -> None:
         self._recorder, self._pipeline = recorder, pipeline
         self._rulebook = rulebook = recorder.options.rulebook or Rulebook()
         self._examiner = Examiner(rulebook, worker)
-        self._overheard: deque[Note] = deque(maxlen=256)
         self._heard = 0  # How many of the batch's notes the rules have.
         self._notes = [Note(RULES, None, None, time.time_ns(), rulebook.choices)] if rulebook.choices else []
         self._known: set[tuple[str, str]] = set()
@@ -46,10 +44,6 @@ class Diagnosing:
         self._components_seen = time.monotonic()
         self._spent, self._summarised = 0, False
         self.findings: list[Finding] = []  # As they stand, causes first.
-
-    def overhear(self, note: Note) -> None:
-        """From any thread: a note that is written without a batch."""
-        self._overheard.append(note)
 
     def examine(
         self, block: StepBlock, steps: Sequence[Step | bytes], notable: list[Step], notes: list[Note]
@@ -96,13 +90,12 @@ class Diagnosing:
 
     def tick(self) -> None:
         """Whether or not a step has ended."""
-        if self._overheard or time.monotonic() - self._components_seen >= _COMPONENTS_SECONDS:
+        if time.monotonic() - self._components_seen >= _COMPONENTS_SECONDS:
             self._conclude_alone()
 
     def close(self, *, summarised: bool) -> None:
         """What a summary is about to say is not logged as well."""
         try:
-            self._hear([])
             self._look_at_components()
             self._examiner.finish()
             for finding in self._news():
@@ -119,8 +112,6 @@ class Diagnosing:
             self._pipeline.folder.append_notes(notes)
 
     def _hear(self, notes: list[Note]) -> None:
-        while self._overheard:
-            self._examiner.add(self._overheard.popleft())
         for note in notes[self._heard :]:
             self._examiner.add(note)
         self._heard = len(notes)

@@ -36,6 +36,7 @@ class ExplodingGradients(BuiltIn):
         self._high: list[tuple[int, float]] = []  # In a row, up to the latest. Only the first few are kept.
         self._peak = 0.0
         self._latest = -1
+        self._overflowed = False
         self._layers: dict[str, float] = {}  # Each one's share of the squared norm, while that is high.
         self._calm_loss = self._before = math.nan
 
@@ -79,11 +80,15 @@ class ExplodingGradients(BuiltIn):
     def _see(self, step: int, norm: float, loss: float) -> None:
         self._latest = step
         if not math.isfinite(norm):
-            if self._high and not self.findings:
+            if self._high and not self._overflowed:
+                self._overflowed = True
                 self._say()
             return
         self.has_data = True
         if self.findings:
+            if norm > self._peak and not self._overflowed:
+                self._peak, self._high[1:] = norm, [(step, norm)]
+                self._say()
             return
         if norm < self.norm or not self._is_high(norm, abs(loss)):
             self._first = self._first if self._first > 0 else norm
@@ -111,7 +116,7 @@ class ExplodingGradients(BuiltIn):
 
     def _say(self) -> None:
         (start, _), (last, _) = self._high[0], self._high[-1]
-        numbers = {"norm": self._peak}
+        numbers = {"norm": self._peak, "overflowed": self._overflowed}
         if self._before > 0 and self._peak >= 10 * self._before:
             numbers |= {"before": self._before, "growth": self._peak / self._before}
             evidence = (
@@ -124,6 +129,7 @@ class ExplodingGradients(BuiltIn):
                 f"The gradients' norm was huge from step {start:,} on, and reached {number(self._peak)}."
             )
             advice = "Start from smaller weights, scale the inputs, add normalisation, or clip the gradients."
+        evidence += " Then it overflowed." if self._overflowed else ""
         if layers := list(self._layers):
             evidence += f" Most is in {listed([f'{n} ({percent(s)})' for n, s in self._layers.items()], 2)}."
         self.conclude(start, layers or GRAD_NORM, evidence, advice, numbers)

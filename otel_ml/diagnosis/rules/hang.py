@@ -21,7 +21,7 @@ _MISMATCH = "Check that every rank makes the same collective calls, and has the 
 
 
 class Hang(BuiltIn):
-    """The recorder's watchdog sees the stall. A rank that only waits for another has no finding of its own."""
+    """The recorder's watchdog sees the stall. A rank that only waits has no finding of its own."""
 
     needs = "timed steps"
 

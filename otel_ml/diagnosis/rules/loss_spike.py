@@ -95,7 +95,9 @@ class LossSpike(BuiltIn):
             return False
         if loss < 2 * self._start and noise > usual / 2:
             return False  # Tiny batches: one wrong answer is a leap.
-        self._open = _Leap(step, usual, usual + (loss - usual) / 4, loss, loss)
+        self._open = _Leap(
+            step, usual, usual + min(loss - usual, max(self._start, 2 * usual)) / 4, loss, loss
+        )
         return True
 
     def _follow(self, leap: _Leap, step: int, loss: float) -> None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class ReplicaDrift(BuiltIn):
-    """Ranks that never had the same weights may differ on purpose, unless the framework calls them replicas."""
+    """Ranks that never had the same weights may differ on purpose, unless they are declared replicas."""
 
     needs = "the weights of two ranks or more"
 

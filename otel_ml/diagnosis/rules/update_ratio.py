@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from otel_ml._text import number
-from otel_ml.diagnosis.phrases import between, listed, rate_now
+from otel_ml.diagnosis.phrases import between, listed, rate_now, times
 from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import Streaks, median
 from otel_ml.diagnosis.snapshot import is_bias
@@ -113,7 +113,8 @@ class UpdateRatio(BuiltIn):
         self, names: list[str], first: int, last: int, ratios: dict[str, float], verb: str, effect: str = ""
     ) -> None:
         ratio = ratios[names[0]]
-        evidence = f"One update changes {names[0]} by {number(ratio)} of its size, seen {between(first, last)}. {_USUAL}"
+        amount = times(ratio) if ratio >= 1 else f"{number(ratio)} of"
+        evidence = f"One update changed {names[0]} by {amount} its size, {between(first, last)}. {_USUAL}"
         evidence += f" It is much the same in {listed(names[1:])}." if names[1:] else ""
         advice = f"{verb} the learning rate{rate_now(self.context.learning_rate)}"
         advice += ", or warm it up." if verb == "Lower" else ", and check its schedule and each group's own."
