@@ -9,8 +9,11 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from otel_ml.recording.lane import RUN
-from otel_ml.store.notes import RECOMPILE, UPDATES
+from otel_ml.store.notes import UPDATES
 from otel_ml.telemetry.step import TRAIN, Step
 
 if TYPE_CHECKING:
@@ -24,8 +27,6 @@ SAMPLE = 512  # Values of each parameter.
 SILENT = {"relu": 0.0, "relu6": 0.0, "hardswish": -3.0, "gelu": -3.5, "silu": -7.0}
 # The middle of the output's range, and the distance from it at which the slope is 2% of its largest.
 FLAT = {"tanh": (0.0, 0.99), "sigmoid": (0.5, 0.495)}
-_ROWS_BY_AXES = {1: 256, 2: 24}  # Along each axis but the units',
-_ROWS_OTHERWISE = 10  # so that a unit is seen at some hundreds of places.
 
 
 def is_summarised(look: Look) -> bool:
@@ -43,9 +44,9 @@ def charged(recorder: Recorder) -> Iterator[None]:
         recorder.pipeline.budget.summaries.charge(time.thread_time_ns() - started)
 
 
-def rows_of(shape: Sequence[int | None]) -> tuple[slice, ...]:
-    """An even sample of an activation whose units lie along its last axis."""
-    most = _ROWS_BY_AXES.get(len(shape) - 1, _ROWS_OTHERWISE)
+def rows_of(shape: Sequence[int | None], rows: int) -> tuple[slice, ...]:
+    """An even sample of up to about so many `rows`, from an activation with its units on the last axis."""
+    most = round(rows ** (1 / max(len(shape) - 1, 1)))
     return tuple(
         slice(None, most) if length is None else slice(None, None, max(math.ceil(length / most), 1))
         for length in shape[:-1]
@@ -59,7 +60,7 @@ def describe_units(activation: str, units: int, rows: int, share: float, after: 
 
 
 @lru_cache(maxsize=256)
-def places(size: int) -> tuple[int, ...]:
+def places(size: int) -> npt.NDArray[np.int64]:
     """`SAMPLE` flat indices, which come round again if there are fewer values.
 
     Steps of the golden ratio spread evenly, and never keep to a few columns as a fixed stride can.
@@ -67,7 +68,7 @@ def places(size: int) -> tuple[int, ...]:
     stride = max(round(size * 0.6180339887), 1)
     while math.gcd(stride, size) != 1:
         stride += 1
-    return tuple(index * stride % size for index in range(SAMPLE))
+    return np.arange(SAMPLE, dtype=np.int64) * stride % size
 
 
 class Movement(NamedTuple):
@@ -97,9 +98,8 @@ def note_updates(step: Step, movements: Iterable[Movement]) -> None:
         )
 
 
-def note_recompile(run: Run, step: Step | None, data: dict[str, Any]) -> None:
-    """On the marked step or on `step`. A step that is compiled whole may not have been seen to begin."""
-    if (step := run.current() or step) is not None:
-        step.note(RECOMPILE, **data)
-    elif (last := run.recorder.last) is not None:
-        run.recorder.note(RECOMPILE, data, last.mode, last.number + 1)
+def upcoming_step(run: Run) -> tuple[str, int] | None:
+    """The marked step, or else the likely next. A step that is compiled whole is not seen to begin."""
+    if (step := run.current()) is not None:
+        return step.mode, step.number
+    return None if (last := run.recorder.last) is None else (last.mode, last.number + 1)

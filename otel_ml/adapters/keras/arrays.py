@@ -30,6 +30,12 @@ def readable(value: Any) -> Any:
     return private.on_host(value)
 
 
+def as_numpy(value: Any) -> Any:
+    """For a few values of any backend's. NumPy has no bfloat16."""
+    value = private.on_host(value)
+    return value.detach().float().cpu().numpy() if hasattr(value, "detach") else np.asarray(value)
+
+
 def dense_or_sparse(gradient: Any, shape: tuple[int, ...]) -> Any:
     """Sparse rows stay sparse, as a matrix, so that a large embedding costs only the rows in use."""
     if not isinstance(gradient, Rows):

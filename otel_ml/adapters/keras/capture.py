@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from otel_ml.adapters.evidence import charged
 from otel_ml.adapters.keras import arrays, naming, private
+from otel_ml.adapters.keras.evidence import Movements, Origins, Trainings, is_summarised
 from otel_ml.adapters.keras.notes import Board
 from otel_ml.collections import DEFAULT_TF_COLLECTIONS
 from otel_ml.collections import CollectionKeys as Keys
@@ -23,6 +25,7 @@ _MAX_DESCRIBED = 8  # Optimizers whose settings become hyperparameters.
 class Capture:
     def __init__(self, run: Run) -> None:
         self.run, self.names = run, naming.Names()
+        self.origins, self.movements, self.trainings = Origins(self.names.gradient), Movements(), Trainings()
         self.fitting = 0  # How many of Keras's loops are running.
         self._watched: dict[int, tuple[weakref.ref[Any], str | None]] = {}
         self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -60,7 +63,7 @@ class Capture:
         )
         recorder.read(step, (each for each in found if each[1] is not None), settled=settled)
 
-    def weights(self, step: Step, variables: Iterable[Any], values: Iterable[Any] | None = None) -> None:
+    def weights(self, step: Step, variables: Sequence[Any], values: Iterable[Any] | None = None) -> None:
         def named() -> Iterator[tuple[str, Any, str]]:
             pairs = (
                 ((each, each) for each in variables)
@@ -74,6 +77,9 @@ class Capture:
 
         self.name_watched()
         self.read(step, named())
+        if values is None and is_summarised(step):
+            with charged(self.run.recorder):
+                self.movements.step_begins(step, variables)
 
     def optimizer_state(self, step: Step, optimizer: Any) -> None:
         if self.run.recorder.catalog.wants_optimizer:

@@ -35,6 +35,7 @@ class Fitting:
         )
         self._prefix = "val_" if validating else ""
         self._single = single
+        self._starts_training = mode == TRAIN
         self._at_once = 1 if single or mode == PREDICT else getattr(model, "steps_per_execution", 1)
         self._left = 0  # Of the batches in this execution.
         looped = self._at_once > 1 and backend != "torch"
@@ -168,11 +169,17 @@ class Fitting:
             return
         self._driver.end()
         lane = self._capture.run.recorder.lane(self.mode)
+        is_first, self._starts_training = self._starts_training, False
+        if is_first and not (self._single and lane.upcoming):
+            # No sooner: a callback may restore the optimizer as training begins.
+            self._driver.resume_at(TRAIN, _updates_so_far(self.model))
         if not self._running and lane.due(lane.upcoming):
             private.take_back_state(self.model)
         if (step := self._driver.begin(self.mode)) is None:
             return
         self._sheet = Sheet(self._capture, step)
+        if is_first:
+            self._capture.trainings.begins(step, self.model, single=self._single)
         if not step.exclusive:  # It is the user's, and PyTorch's adapter would report its loss again.
             step.exclusive, self._borrowed = True, step
         if self._stamps:
@@ -234,6 +241,14 @@ class Fitting:
         if self._sheet is not None:
             self._sheet = None
             self._in_context(self._driver.end, counts=False)
+
+
+def _updates_so_far(model: Any) -> int:
+    optimizer = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    seen = arrays.readable(private.batches_seen(optimizer))
+    micro_batches = getattr(optimizer, "gradient_accumulation_steps", None) or 1
+    return 0 if seen is None else int(arrays.number(seen)) // micro_batches
 
 
 def _file_later(sheet: Sheet, packing: Packing, scalars: Sequence[Any], logs: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from otel_ml._faults import contain, warn_once
@@ -31,6 +32,21 @@ class Kind(enum.IntEnum):
     TENSOR = 6  # About a name and a collection.
     WEIGHTS = 7  # About variables. Tensors: their values.
     SUMMARY = 8  # About a name. Scalars: the value, and whether it is to be recorded.
+    GRADIENT_SUMS = 9  # About variables. Scalars: one vector, with the sum of each one's gradient.
+    VALUE_SUMS = 10  # About a layer's name, or None for the batch. Scalars: likewise, of its tensors.
+    UNITS = 11  # About an `Activation`. Tensors: some of its rows.
+
+
+PROBES = frozenset({Kind.GRADIENT_SUMS, Kind.VALUE_SUMS, Kind.UNITS})  # Of use only beside training.
+
+
+@dataclass
+class Activation:
+    layer: str
+    kind: str
+    after: str | None  # The layer with weights that feeds it, which may be itself.
+    axis: int  # Of its units.
+    is_output: bool = True  # Until a layer with weights is seen to follow.
 
 
 class Update(NamedTuple):
@@ -164,6 +180,8 @@ class Here(threading.local):
     deaf = False  # That loop is between batches, or in a callback.
     updating = False
     layers = 0  # How many are being called.
+    tapes = 0  # How many of TensorFlow's are recording, eagerly or in a trace.
+    called_a_model = False  # Since the first of those began.
 
 
 here = Here()

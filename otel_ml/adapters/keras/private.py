@@ -13,6 +13,11 @@ def on_host(tensor: Any) -> Any:
     return tensor if view is None else view(tensor)
 
 
+def view_on_cpu(tensor: Any) -> Any:
+    """None unless it is an eager TensorFlow tensor that is there already."""
+    return tensor._numpy() if hasattr(type(tensor), "_numpy") and "CPU" in tensor.backing_device else None
+
+
 def value_of(variable: Any) -> Any:
     """None while the JAX trainer has taken it. `value` would run the initializer then."""
     return variable._value if hasattr(variable, "_value") else variable.value

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from otel_ml.adapters.keras import arrays
+from otel_ml.adapters.evidence import charged
+from otel_ml.adapters.keras import arrays, evidence
 from otel_ml.adapters.keras.capture import LEARNING_RATE, Capture
-from otel_ml.adapters.keras.notes import Kind, Note
+from otel_ml.adapters.keras.notes import Activation, Kind, Note
 from otel_ml.collections import CollectionKeys as Keys
-from otel_ml.telemetry.step import BATCH_SIZE, LOSS, Step
+from otel_ml.telemetry.step import BATCH_SIZE, LOSS, TRAIN, Step
 
 
 class _Sum:
@@ -53,6 +54,8 @@ class Sheet:
         self._scales: dict[int, float] = {}
         self._from_tape: dict[int, _Sum] = {}
         self._applied: dict[int, _Sum] = {}
+        self._sums: list[Note] = []
+        self._activations: list[tuple[Activation, Any]] = []
 
     def take(self, notes: Iterable[Note]) -> None:
         step, number = self.step, arrays.number
@@ -75,8 +78,13 @@ class Sheet:
             elif kind is Kind.WEIGHTS:
                 if step.due and tensors:
                     self._capture.weights(step, [each() for each in about], tensors)
+            elif kind is Kind.UNITS:
+                if step.due and tensors:
+                    self._activations.append((about, tensors[0]))
             elif value is None:
                 continue
+            elif kind is Kind.GRADIENT_SUMS or kind is Kind.VALUE_SUMS:
+                self._sums.append(note)
             elif kind is Kind.TRACKED:
                 self._tracked.append((number(value), number(scalars[1])))
             elif kind is Kind.MODEL:
@@ -121,6 +129,19 @@ class Sheet:
             self._file_gradients()
             for optimizer in self.optimizers:
                 self._capture.optimizer_state(step, optimizer)
+        if step.mode == TRAIN:
+            self._capture.origins.examine(step, loss, self._sums, self.optimizers)
+        if step.due and evidence.is_summarised(step):
+            with charged(self._capture.run.recorder):
+                evidence.note_units(step, self._activations)
+                self._capture.movements.step_ends(step, self._trained())
+
+    def _trained(self) -> Iterator[tuple[str, Any, Any, bool]]:
+        """Where an optimizer has acted: weights that are updated by hand may not have been yet."""
+        capture = self._capture
+        for key, total in (self._applied | self._from_tape).items() if self._applied else ():
+            name, _ = capture.names.weight(total.variable, in_fit=capture.fitting > 0)
+            yield name, total.variable, total.divided(1) if total.whole else None, key in self._applied
 
     def _count_samples(self, variable: int) -> None:
         """Once for each micro-batch and replica, however many models see them."""

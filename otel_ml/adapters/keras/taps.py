@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from otel_ml.adapters.base import Patches
-from otel_ml.adapters.keras import arrays, notes, private
+from otel_ml.adapters.keras import arrays, notes, private, probes
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.notes import Board, Kind, Note, Rows, Update, argument, here, safely
 from otel_ml.collections import CollectionKeys as Keys
@@ -29,6 +29,8 @@ class Taps:
         self._capture = capture
         self._backend = keras.backend.backend()
         self._wrapped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._activations = probes.Activations()
+        self._finds_origin = capture.run.recorder.options.settings.find_origin
         self._only_shapes = private.symbolic_check()
         compiler = getattr(sys.modules.get("torch"), "compiler", None) if self._backend == "torch" else None
         self._in_dynamo: Callable[[], bool] = getattr(compiler, "is_compiling", bool)
@@ -50,6 +52,8 @@ class Taps:
 
     def batch_done(self, data: Any) -> None:
         inputs = data[0] if isinstance(data, tuple | list) and data else data
+        if probes.is_training():
+            self._offer(lambda wanted: probes.of_values(None, data))
         self._offer(
             lambda wanted: [*self.named(wanted, "inputs", inputs), Note(Kind.BATCH, None, [_length(inputs)])]
         )
@@ -138,7 +142,11 @@ class Taps:
         about = Update(
             weakref.ref(optimizer), tuple(weakref.ref(private.whole(v)) for v, _ in pairs), micro_batches
         )
-        return [Note(Kind.UPDATE, about, scalars, [_gradient(gradient) for _, gradient in pairs])]
+        note = Note(Kind.UPDATE, about, scalars, [_gradient(gradient) for _, gradient in pairs])
+        # A loss scaler expects gradients that are not finite, and keeps them from the weights.
+        return (
+            [note] if inner is not optimizer else [*probes.of_gradients(about.variables, note.tensors), note]
+        )
 
     def _mean_updated(self, original: Original, metric: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(metric, *args, **kwargs)
@@ -168,8 +176,10 @@ class Taps:
         is_model = isinstance(layer, keras.Model)
         if is_model and len(Board.model_names) < MAX_MODEL_NAMES:
             Board.model_names.add(layer.name)
+        inputs = args or kwargs.get("inputs")
+        if probes.is_training():
+            self._offer(partial(self._probe, layer, inputs, result, is_model and not depth))
         if (is_model and not depth) or self._capture.anything_chosen:
-            inputs = args or kwargs.get("inputs")
             self._offer(partial(self._call, layer, inputs, result, is_model and not depth))
         return result
 
@@ -188,6 +198,20 @@ class Taps:
             yield from self.named(wanted, side, values, None if outermost else layer.name)
         if outermost:
             yield Note(Kind.MODEL, weakref.ref(layer), [_length(inputs)])
+
+    def _probe(self, layer: Any, inputs: Any, outputs: Any, outermost: bool, wanted: bool) -> Iterator[Note]:
+        if isinstance(arrays.first_array(outputs), keras.KerasTensor):
+            return
+        if outermost:
+            self._activations.model_returned()
+            if here.listener is None and not here.called_a_model:  # Keras's own loop shows the whole batch.
+                yield from probes.of_values(None, inputs)
+            here.called_a_model = True
+            return
+        if self._finds_origin:
+            yield from probes.of_values(layer.name, outputs)
+        if wanted:
+            yield from self._activations.layer_returned(layer, outputs)
 
     def _scored(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._offer(lambda wanted: self.named(wanted, "outputs", argument(args, kwargs, 2, "y_pred")))

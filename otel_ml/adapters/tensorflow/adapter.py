@@ -18,6 +18,7 @@ from otel_ml.adapters.keras.private import whole
 from otel_ml.adapters.tensorflow import graphs, private
 from otel_ml.adapters.tensorflow.nesting import Nesting
 from otel_ml.adapters.tensorflow.replicas import Replicas
+from otel_ml.adapters.tensorflow.retraces import Retraces
 from otel_ml.adapters.tensorflow.tape_loop import TapeLoop
 from otel_ml.recording.run import Run
 from otel_ml.telemetry.stamps import BACKWARD, FORWARD, now
@@ -46,6 +47,7 @@ class TensorFlowAdapter(Adapter):
         patches = self.patches
         self._reads_traces = graphs.install(patches)
         patches.replace(Board, "outside_keras", staticmethod(self._listener))
+        patches.replace(graphs, "retraces", Retraces(self.run))
         notes.wrap(patches, tf.GradientTape, "__enter__", self._tape_entered)
         notes.wrap(patches, tf.GradientTape, "__exit__", self._tape_left)
         notes.wrap(patches, tf.GradientTape, "gradient", self._gradient)
@@ -87,11 +89,15 @@ class TensorFlowAdapter(Adapter):
                 safely(loop.tape_opens)
             self._thread.forward_began = self._thread.forward_began or now()
         self._thread.nesting.opens(tape)
-        return original(tape)
+        entered = original(tape)
+        notes.here.called_a_model &= notes.here.tapes > 0
+        notes.here.tapes += 1
+        return entered
 
     def _tape_left(self, original: Original, tape: Any, kind: Any, error: Any, traceback: Any) -> Any:
         result = original(tape, kind, error, traceback)
         self._thread.nesting.closes(tape)
+        notes.here.tapes = max(notes.here.tapes - 1, 0)
         if tf.executing_eagerly():
             safely(self._forward_ends, error)
         return result

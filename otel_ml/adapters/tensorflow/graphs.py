@@ -17,8 +17,9 @@ import tensorflow as tf
 from otel_ml._faults import warn_once
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.keras import notes
-from otel_ml.adapters.keras.notes import Board, Kind, Listener, Note, Packing, Relay, safely
+from otel_ml.adapters.keras.notes import PROBES, Board, Kind, Listener, Note, Packing, Relay, safely
 from otel_ml.adapters.tensorflow import private
+from otel_ml.adapters.tensorflow.retraces import Retraces
 from otel_ml.telemetry.stamps import DATA, now
 
 Original = Callable[..., Any]
@@ -47,9 +48,13 @@ class _Here(threading.local):
     within_call = False  # Such a trace is under way.
     outputs: Sequence[Any] | None = None
     fetching = False
+    traced: Callable[[Any], None] | None = (
+        None  # To be told of the function, once the call that traced it ends.
+    )
 
 
 _here = _Here()
+retraces: Retraces | None = None
 
 
 def install(patches: Patches) -> bool:
@@ -113,11 +118,16 @@ def _call(original: Original, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     finally:
         _here.called = before
+        if _here.traced is not None and not _here.within_call:
+            traced, _here.traced = _here.traced, None
+            safely(traced, args[0])
 
 
 def _trace(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     called, within = _here.called, _here.within_call
     outer = tf.compat.v1.get_default_graph()
+    if called and retraces is not None and _here.traced is None and tf.executing_eagerly():
+        _here.traced = safely(retraces.trace_begins)
     # AutoGraph makes a function of `tf.data`'s from the body of a loop over a dataset.
     is_body = private.is_control_flow(kwargs.get("func_graph")) or (within and not called)
     if is_body and len(args) > 1 and not is_left_alone():
@@ -146,6 +156,8 @@ def _vectorize(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 def _finish(graph: Any, trace: _Trace, called: bool) -> None:
     taken, trace.notes = trace.notes, []
+    if not any(note.kind in _WORTH_A_CALLBACK for note in taken):
+        taken = [note for note in taken if note.kind not in PROBES]
     trace.expected += [Note(note.kind, note.about) for note in taken]
     # Whoever asks for a concrete function may look at its outputs, and a model's may be exported.
     serves = all(note.kind in _ONLY_INFERENCE for note in taken) and notes.here.listener is None

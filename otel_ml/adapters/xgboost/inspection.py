@@ -24,6 +24,7 @@ MAX_REPEATED_BYTES = 2**26  # Of the SHAP matrix, under all the features' names 
 BIAS = "bias"
 
 _IMPORTANCES = ("weight", "gain", "cover", "total_gain", "total_cover")
+_LARGEST = 10
 _RATES = ("eta", "learning_rate")
 
 Named = Iterator[tuple[str, Any]]
@@ -109,13 +110,29 @@ class Inspection:
 
     def _importances(self) -> Named:
         for kind in _IMPORTANCES[:1] if self._is_linear else _IMPORTANCES:
-            scores: dict[str, float] = defaultdict(float)
-            for subject in self._subjects:
-                for feature, score in subject.booster.get_score(importance_type=kind).items():
-                    scores[feature] += sum(map(abs, score)) if isinstance(score, list) else abs(score)
-            total = sum(scores.values()) or 1
-            for feature, score in scores.items():
-                yield f"{kind}/{feature}", np.array([score / total])
+            for feature, share in self._shares(kind).items():
+                yield f"{kind}/{feature}", np.array([share])
+
+    def _shares(self, kind: str) -> dict[str, float]:
+        scores: dict[str, float] = defaultdict(float)
+        for subject in self._subjects:
+            for feature, score in subject.booster.get_score(importance_type=kind).items():
+                scores[feature] += sum(map(abs, score)) if isinstance(score, list) else abs(score)
+        total = sum(scores.values()) or 1
+        return {feature: score / total for feature, score in scores.items()}
+
+    def importance(self) -> dict[str, Any] | None:
+        """For its note. None for a model without gains, such as a linear one."""
+        try:
+            shares = self._shares("total_gain")
+        except ValueError:
+            return None
+        largest = sorted(shares.items(), key=lambda pair: -pair[1])[:_LARGEST]
+        return (
+            {"shares": dict(largest), "features": len(self._features), "used": len(shares)}
+            if shares
+            else None
+        )
 
     @cached_property
     def _shap(self) -> Any:

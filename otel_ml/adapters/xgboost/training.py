@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from otel_ml.adapters.driving import Driver
+from otel_ml.adapters.evidence import charged
 from otel_ml.adapters.xgboost import metrics, private
 from otel_ml.adapters.xgboost.capture import capture
 from otel_ml.adapters.xgboost.inspection import Inspection, Subject
+from otel_ml.recording.lane import RUN
 from otel_ml.recording.run import Run
+from otel_ml.store.notes import IMPORTANCE, TRAINING
 from otel_ml.telemetry.step import BATCH_SIZE, LOSS, TRAIN, Step
 
 
@@ -26,6 +29,7 @@ class Training:
         self._history: metrics.History = {}
         self._rounds = first  # That the model has had, not counting one that is under way.
         self._under_way = False
+        self._noted = first  # The rounds that it had when its features' importance was last noted.
         # Inside a step of the user's, all the rounds are one step, and only the last is recorded.
         self._outer = step if (step := run.current()) is not None and step.mode == TRAIN else None
         self._outer_waits = False
@@ -60,6 +64,8 @@ class Training:
                 self.round_is_evaluated()
             if self._outer is not None and self._outer_waits:
                 self._record(self._outer)
+            if (last := self._outer or self._driver.step) is not None and not self._under_way:
+                self._note_importance(last)
         finally:
             self.abandon()
 
@@ -78,6 +84,8 @@ class Training:
     def _record(self, step: Step) -> None:
         if step.end:
             return  # The run has ended under it.
+        if self._rounds == 1 and step.number and self._outer is None:
+            step.note(TRAINING, resumed=False)
         scores = metrics.latest(self._history)
         for name, score in scores.items():
             step.observe(name, score)
@@ -87,6 +95,15 @@ class Training:
             step.observe(BATCH_SIZE, self._rows)
         if step.due:
             capture(self._run.recorder, step, scores, self._inspection())
+            if RUN in step.due:
+                with charged(self._run.recorder):
+                    self._note_importance(step)
+
+    def _note_importance(self, step: Step) -> None:
+        if self._noted != self._rounds and not step.end and (inspection := self._inspection()) is not None:
+            self._noted = self._rounds
+            if (importance := inspection.importance()) is not None:
+                step.note(IMPORTANCE, **importance)
 
     def _inspection(self) -> Inspection | None:
         model, call = self._model(), self._call

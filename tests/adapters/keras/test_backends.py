@@ -18,6 +18,7 @@ def test_fit_on(backend, tmp_path):
         "-q",
         f"--basetemp={tmp_path}/t",
         "tests/adapters/keras/test_fit.py",
+        "tests/adapters/keras/test_evidence.py",
     ]
     environment = os.environ | {"KERAS_BACKEND": backend}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)

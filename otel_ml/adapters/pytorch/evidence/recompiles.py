@@ -14,6 +14,7 @@ from otel_ml.adapters import evidence
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.imports import ImportWatcher
 from otel_ml.adapters.pytorch import private
+from otel_ml.store.notes import RECOMPILE
 
 if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.context import Context
@@ -65,8 +66,10 @@ class Recompiles:
         data = {"compiler": "torch.compile", "function": _name(code), "count": count, "seconds": seconds}
         data |= {"reason": plain} if (plain := _without_values(reason)) else {}
         data |= {"gave_up": True} if gave_up else {}
-        loop = context.loop()
-        evidence.note_recompile(context.run, loop and loop.latest, data)
+        if (loop := context.loop()) is not None and loop.latest is not None:
+            loop.latest.note(RECOMPILE, **data)
+        elif (place := evidence.upcoming_step(context.run)) is not None:
+            context.run.recorder.note(RECOMPILE, data, *place)
 
 
 def _name(code: CodeType) -> str:

@@ -42,6 +42,7 @@ _CHANNELS_FIRST = ("Conv", "BatchNorm", "GroupNorm", "Pool")
 _CHANNELS_LAST = ("Addmm", "Mm", "Bmm", "Linear", "LayerNorm", "Embedding")
 _RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 _MOST_NODES, _MOST_MODULE_CALLS = 20_000, 512
+_ROWS = 512
 _MOST_CALLS = 8  # Of one activation, as in a recurrence.
 _LONGEST_WAY = 8  # In nodes, from an activation back to its layer.
 
@@ -143,7 +144,7 @@ def _look_at(activation: str, tensor: torch.Tensor, node: Any) -> _Seen | None:
     values = tensor.detach()
     if values.ndim > 2 and _has_channels_first(node, values.ndim):
         values = values.movedim(1, -1)
-    values = values[evidence.rows_of(values.shape)].reshape(-1, values.shape[-1])
+    values = values[evidence.rows_of(values.shape, _ROWS)].reshape(-1, values.shape[-1])
     if activation in evidence.FLAT:
         middle, reach = evidence.FLAT[activation]
         return _Seen(activation, len(values), ((values.float() - middle).abs() > reach).float().mean(0))

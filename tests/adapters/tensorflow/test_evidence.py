@@ -1,0 +1,47 @@
+"""Evidence for diagnosis, from loops written with a tape."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.adapters.keras.models import data, layers
+
+
+def stepper(applied=slice(None)):
+    model, optimizer = keras.Sequential([keras.Input((4,)), *layers()]), keras.optimizers.SGD(0.1)
+
+    def train_step(x, y, weight=1.0):
+        with tf.GradientTape() as tape:
+            loss = weight * tf.reduce_mean((model(x) - y) ** 2)
+        variables = model.trainable_variables
+        optimizer.apply(tape.gradient(loss, variables)[applied], variables[applied])
+
+    return train_step
+
+
+@pytest.mark.parametrize("wrap", [tf.function, lambda function: function])
+def test_units_updates_and_a_bad_batch(record, wrap):
+    x, y = data(8)
+    with record() as recorded:
+        step = wrap(stepper(slice(2, None)))
+        for number in range(6):
+            step(x * np.float32(np.nan if number == 4 else 1), y)
+    found = {(each.kind, each.step): each.data for each in recorded.run.notes()}
+    assert found["units", 2]["modules"]["hidden"]["rows"] == 8
+    assert sorted(found["updates", 2]["unowned"]) == ["weights/hidden/bias:0", "weights/hidden/kernel:0"]
+    assert [key for key in found if key[0] == "origin"] == [("origin", 4)]
+    assert found["origin", 4]["subject"] == "input"
+
+
+def test_each_retrace_is_noted_on_its_step(record):
+    with record() as recorded:
+        step = tf.function(stepper())
+        for weight in (1.0, 1.0, 0.5, 1.0, 0.25):
+            step(*data(8), weight)
+    notes = list(recorded.run.notes("recompile"))
+    assert [(each.step, each.data["function"], each.data["count"]) for each in notes] == [
+        (2, "train_step", 2),
+        (4, "train_step", 3),
+    ]
+    assert 0 < notes[0].data["seconds"] <= recorded.durations()[2] + 1
