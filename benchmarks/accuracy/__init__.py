@@ -1,0 +1,1 @@
+"""How often diagnosis names a planted fault, and how often it speaks of a healthy run."""
