@@ -38,9 +38,9 @@ class Pace:
         """How many more times fit into the grace."""
         return max(int((self._grace - self.spent) / self.cost), 0)
 
-    def interval(self, step_time: float) -> int:
+    def interval(self, step_time: float, at_most: int = _MAX_INTERVAL) -> int:
         interval = self._base
-        while interval * step_time * self._share < self.cost and interval < _MAX_INTERVAL:
+        while interval * step_time * self._share < self.cost and interval * 2 <= at_most:
             interval *= 2
         return interval
 

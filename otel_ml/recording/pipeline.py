@@ -234,13 +234,11 @@ class Pipeline:
 
     def _pace_summaries(self, lane: Lane) -> None:
         pace, step_time = self.budget.summaries, self._pickers[lane.mode].step_time
-        if (
-            lane.paced
-            and step_time
-            and not pace.free
-            and (interval := pace.interval(step_time)) != lane.interval
-        ):
-            lane.set_interval(interval)
+        if lane.paced and step_time and not pace.free:
+            # However dear a summary is, a fault is seen by the time that the run is twice as old.
+            interval = pace.interval(step_time, at_most=lane.upcoming - lane.first)
+            if interval != lane.interval:
+                lane.set_interval(interval)
 
     def _send(self, activity: Activity | None) -> None:
         """With no `activity`, for the last time."""
