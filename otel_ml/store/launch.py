@@ -156,7 +156,7 @@ def _multiprocessing_parent() -> int | None:
 
 
 def _server_master() -> int | None:
-    """The process that keeps a web server's workers going, if this is one. It may never import the program."""
+    """The process that keeps a web server's workers going, if this is one. It may never import the app."""
     if (parent := _multiprocessing_parent()) is not None:
         target = getattr(sys.modules["multiprocessing"].current_process(), "_target", None)
         return parent if str(getattr(target, "__module__", "")).partition(".")[0] in _SERVERS else None

@@ -12,6 +12,7 @@ from otel_ml.telemetry.step import GRADIENT_PREFIX, OPTIMIZER_PREFIX, Step
 
 if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.models import Named
+    from otel_ml.adapters.pytorch.wrapping import End
     from otel_ml.recording.catalog import Look
     from otel_ml.recording.recorder import Recorder
 
@@ -64,3 +65,10 @@ class Ranks:
                 reading.shard = shard_of(tensor)
             if once and self._replicas.is_copy(tensor if is_distributed(tensor) else parameter):
                 reading.replica, reading.raw = True, None
+
+
+def group_made(args: tuple[Any, ...], kwargs: dict[str, Any]) -> End:
+    """Only now may the process have learnt its rank."""
+    from otel_ml.adapters import session
+
+    return lambda result, error: session.regroup()
