@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from otel_ml.adapters.base import Adapter
-from otel_ml.adapters.pytorch import private
+from otel_ml.adapters.pytorch import private, private_distributed, ranks
 from otel_ml.adapters.pytorch.backward import Backward
 from otel_ml.adapters.pytorch.context import Context
 from otel_ml.adapters.pytorch.data import Waits
@@ -49,6 +49,8 @@ class PyTorchAdapter(Adapter):
         self._patch_backward()
         self._patch_optimizers()
         Waiting(self.context, self.patches).instrument()
+        if (setter := private_distributed.group_setter()) is not None:
+            self._wrap([setter[0]], setter[1], ranks.group_made)
         Recompiles(self.context, self.patches).instrument()
 
     def watch(self, model: Any, name: str | None) -> bool:
