@@ -17,37 +17,47 @@ if TYPE_CHECKING:
     from otel_ml.recording.components.declaring import Component
     from otel_ml.recording.components.ledger import Series
 
-BATCH = 4096
+BATCH = 16_384
 MAX_TRAIL = 256
 
 
 class Call:
-    """The defaults live on the class, and there is no `__init__`, which would cost as much as the rest."""
+    """What every call needs is in slots. `begin` fills those itself: an `__init__` would add a tenth."""
+
+    __slots__ = (
+        "__dict__", "before", "context", "end", "kept", "notable", "outer", "owner", "series",
+        "silent", "start", "trail",
+    )  # fmt: skip
 
     series: Series
+    outer: Call | None
+    owner: Any  # The object that it is a call of, where a wrapper needs to know.
+    start: int
+    end: int  # 0 until then.
     trail: list[Call]  # The finished calls inside its pipeline's, in case that turns out slow or fails.
     context: Context  # OpenTelemetry's, as the code inside finds it.
-    start: int
-    outer: Call | None = None
-    end = 0
-    before: Context | None = None  # What `context` replaced.
-    notable = False  # Its end takes more than its time: any of the next six is in use.
+    before: Context | None  # What `context` replaced.
+    kept: bool  # It is traced as it runs, and so are the calls inside it.
+    silent: bool  # It is inside a span that the sampler dropped, or that has enough children.
+    notable: bool  # Its end takes more than its time: any of the next five is in use.
+
     span: Span | None = None
-    kept = False  # It is traced as it runs, and so are the calls inside it.
     error: str | None = None
     first_item = 0  # When a stream first yielded.
     at_end: Callable[[], None] | None = None
     troubled = False  # A call inside it failed.
-    silent = False  # It is inside a span that the sampler dropped, or that has enough children.
     parent: Context | None = None  # Of its span, unless that is the outer call's.
     anchor: tuple[int, int] | None = None  # The ids of the span that its part of the trace hangs from.
     size: int | None = None  # Of its batch.
-    owner: Any = None  # The object that it is a call of, where a wrapper needs to know.
 
 
 _call: ContextVar[Call | None] = ContextVar("otel_ml_call", default=None)
 innermost, make_innermost = _call.get, _call.set
 _marked_step = active.step.get
+
+# OpenTelemetry's, which is imported only once a run has a call.
+get_context: Callable[[], Context]
+attach: Callable[[Context], object]
 
 
 def current() -> Call | None:
@@ -58,28 +68,38 @@ def current() -> Call | None:
     return call
 
 
-def begin(component: Component) -> Call | None:
+def begin(component: Component, owner: object = None) -> Call | None:
+    """None if nothing is recorded, or if a call of the same `owner` is open."""
     run = active.run
     if run is None or (active.compiling is not None and active.compiling()):
         return None
     ledger, outer, call = run.components, innermost(), Call()
+    call.kept = call.notable = False
+    call.end, call.owner = 0, owner
     try:
-        if outer is None or (outer := current()) is None:
-            if component.mode is None and _marked_step() is not None and (step := run.current()):
+        if outer is not None and (outer.end or outer.series.ledger is not ledger):
+            outer = current()
+        call.outer = outer
+        if outer is None:
+            if _marked_step() is not None and component.mode is None and (step := run.current()):
                 component = component.in_mode(step.mode)
-            call.series = series = ledger.pipelines.get(component.key) or ledger.find(component, None)
+            try:
+                call.series = series = ledger.pipelines[component.key]
+            except KeyError:
+                call.series = series = ledger.find(component, None)
             call.trail = []
-            series.skip -= 1
-            outside, call.context, call.silent = series.surroundings
-            if series.skip < 0 or ledger.context() is not outside:
+            outside, call.before, call.context, call.silent = series.surroundings
+            series.skip = skip = series.skip - 1
+            if get_context() is not outside or (skip < 0 and not call.silent):
                 ledger.tracing.enter(call)
-            elif call.context is not outside:
-                call.before = outside
-                ledger.attach(call.context)
+            elif call.before is not None:
+                attach(call.context)
+        elif owner is not None and is_inside(outer, owner):
+            return None
         else:
             call.series = outer.series.stages.get(component.key) or ledger.find(component, outer.series)
-            call.outer, call.trail = outer, outer.trail
-            call.context = context = ledger.context()
+            call.trail, call.before, call.silent = outer.trail, None, False
+            call.context = context = get_context()
             if outer.kept or context is not outer.context:
                 ledger.tracing.enter(call)
     except Exception as error:
@@ -92,22 +112,29 @@ def begin(component: Component) -> Call | None:
 
 def end(call: Call, error: BaseException | None = None) -> None:
     call.end = at = now()
-    series, outer, took = call.series, call.outer, at - call.start
+    series = call.series
+    outer, took = call.outer, at - call.start
     if innermost() is call or _encloses(call):
         make_innermost(outer)
         if call.before is not None:
-            series.ledger.attach(call.before)
+            attach(call.before)
     if call.notable or error is not None or took > series.slow:
         series.ledger.finish(call, error)
     else:
-        series.durations.append(took)
-        if len(series.durations) >= BATCH:
-            series.ledger.relieve(len(series.durations))
+        (durations := series.durations).append(took)
+        if len(durations) >= BATCH:
+            series.ledger.relieve(len(durations))
     if outer is not None:
         if len(call.trail) < MAX_TRAIL:
             call.trail.append(call)
     elif call.trail:
         call.trail.clear()  # Or they would wait for the garbage collector.
+
+
+def is_inside(call: Call | None, owner: object) -> bool:
+    while call is not None and call.owner is not owner:
+        call = call.outer
+    return call is not None
 
 
 def _encloses(call: Call) -> bool:

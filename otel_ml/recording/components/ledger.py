@@ -7,18 +7,16 @@ import sys
 import threading
 import weakref
 from array import array
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from otel_ml._faults import contain, warn_once
+from otel_ml.recording.components import calls
 from otel_ml.recording.components.calls import BATCH, Call
 from otel_ml.recording.components.declaring import Component
 from otel_ml.telemetry.stamps import OTHER, now
 from otel_ml.telemetry.step import PREDICT
 
 if TYPE_CHECKING:
-    from opentelemetry.context import Context
-
     from otel_ml.recording.components.totals import Totals
     from otel_ml.recording.components.tracing import Tracing
     from otel_ml.recording.recorder import Activity, Recorder
@@ -27,7 +25,7 @@ if TYPE_CHECKING:
 
 MAX_SERIES = 500
 OVERFLOW = Component("overflow")
-_MOST_WAITING = 16 * BATCH  # Calls of one series, before a caller waits for its turn to count them.
+_MOST_WAITING = 8 * BATCH  # Calls of one series, before a caller waits for its turn to count them.
 
 
 class Series:
@@ -44,15 +42,13 @@ class Series:
         # For `Tracing`, where it is a pipeline.
         self.skip = 0  # Calls to go until it is asked again.
         self.slow = sys.maxsize
-        # The context of the latest call that was not kept, the one to run the next in, and if it was silent.
-        self.surroundings: tuple[Any, Any, bool] = (None, None, False)
+        # The context of the latest call that was not kept, and its `before`, `context` and `silent`.
+        self.surroundings: tuple[Any, Any, Any, bool] = (None, None, None, False)
 
 
 class Ledger:
     """Thread-safe. It imports nothing heavy until a component is called."""
 
-    context: Callable[[], Context]
-    attach: Callable[[Context], object]
     tracing: Tracing
     _totals: Totals
     last_stats: ClassVar[list[ComponentStats]] = []  # Of the run that ended last.
@@ -102,7 +98,7 @@ class Ledger:
             series.durations.append(took)
         else:
             series.notable.append((took, call.error, example))
-        if (waiting := len(series.durations) + 8 * len(series.notable)) >= BATCH:
+        if (waiting := len(series.durations) + 32 * len(series.notable)) >= BATCH:
             self.relieve(waiting)
 
     def relieve(self, waiting: int) -> None:
@@ -147,8 +143,8 @@ class Ledger:
         with self._recorder.lock:
             if not self.in_use:
                 self._recorder.pipeline.begin()
-                self.context, self.attach = context_access()
-                self.tracing, self._totals = Tracing(self, self._recorder), Totals(self._recorder.pipeline)
+                calls.get_context, calls.attach = context_access()
+                self.tracing, self._totals = Tracing(self._recorder), Totals(self._recorder.pipeline)
                 self.in_use = True
 
     def _overflow(self, component: Component, mode: str) -> Series:

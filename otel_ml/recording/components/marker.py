@@ -139,6 +139,7 @@ def _mark_class(declared: Component, kind: type) -> None:
 def _method(kind: type, name: str) -> Any:
     """Not one that a descriptor guards, which may be there for some instances only."""
     found = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
+    found = getattr(found, "hooked_method", found)  # An adapter has put a descriptor in its place.
     own_descriptor = name in vars(kind) and isinstance(found, staticmethod | classmethod) and name in _USES
     return found if inspect.isfunction(found) or own_descriptor else None
 

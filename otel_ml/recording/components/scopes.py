@@ -8,7 +8,17 @@ from contextlib import AbstractContextManager, closing, suppress
 from typing import Any, TypeVar
 
 from otel_ml.recording import active
-from otel_ml.recording.components.calls import MAX_TRAIL, Call, begin, current, end, innermost, make_innermost
+from otel_ml.recording.components import calls
+from otel_ml.recording.components.calls import (
+    MAX_TRAIL,
+    Call,
+    begin,
+    current,
+    end,
+    innermost,
+    is_inside,
+    make_innermost,
+)
 from otel_ml.recording.components.declaring import Component
 from otel_ml.recording.decorating import GeneratorScopes, like, resumable
 from otel_ml.telemetry.stamps import now
@@ -83,10 +93,10 @@ class Stream:
 
     def _swap(self) -> None:
         """What the stream leaves open between two turns is no business of its consumer's."""
-        (call, context), self._other = self._other, (innermost(), self._ledger.context())
+        (call, context), self._other = self._other, (innermost(), calls.get_context())
         make_innermost(call)
         if self._ledger.tracing.shared:
-            self._ledger.attach(context)
+            calls.attach(context)
 
 
 class Carried:
@@ -98,15 +108,14 @@ class Carried:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (call := self._call) is None:
             return function(*args, **kwargs)
-        ledger = call.series.ledger
-        outside, context = innermost(), ledger.context()
+        outside, context = innermost(), calls.get_context()
         make_innermost(call)
-        ledger.attach(call.context)
+        calls.attach(call.context)
         try:
             return function(*args, **kwargs)
         finally:
             make_innermost(outside)
-            ledger.attach(context)
+            calls.attach(context)
 
 
 def record(
@@ -124,9 +133,11 @@ def record(
     ledger, call = run.components, Call()
     call.series = ledger.find(component, None if outer is None else outer.series)
     call.start, call.end, call.error, call.size = start, max(start, end), error, size
-    call.trail, call.context = ([], ledger.context()) if outer is None else (outer.trail, outer.context)
+    call.trail, call.context = ([], calls.get_context()) if outer is None else (outer.trail, outer.context)
+    call.outer, call.before, call.owner = outer, None, None
+    call.kept, call.silent, call.notable = False, False, True
     if outer is not None:
-        call.outer, call.anchor = outer, outer.anchor
+        call.anchor = outer.anchor
         if outer.kept and ledger.tracing.has_room(call):
             call.kept = ledger.tracing.span_of(call).is_recording()
         elif len(call.trail) < MAX_TRAIL:
@@ -143,7 +154,7 @@ def timed(component: Component, function: Function, *, once: bool = False) -> Fu
 
     # These name only functions and classes, so that cloudpickle can send them to another process.
     def plain(*args: Any, **kwargs: Any) -> Any:
-        call = _begin_once(component, args) if once else begin(component)
+        call = begin(component, args[0] if once and args else None)
         if call is None:
             return function(*args, **kwargs)
         try:
@@ -157,7 +168,7 @@ def timed(component: Component, function: Function, *, once: bool = False) -> Fu
         return result
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        call = _begin_once(component, args) if once else begin(component)
+        call = begin(component, args[0] if once and args else None)
         if call is None:
             return await function(*args, **kwargs)
         try:
@@ -171,7 +182,7 @@ def timed(component: Component, function: Function, *, once: bool = False) -> Fu
         return result
 
     def scopes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> GeneratorScopes:
-        if once and _is_inside(args):
+        if once and args and is_inside(current(), args[0]):
             return GeneratorScopes()
         stream = Stream(component, None, batch_size(args[first:], kwargs), args[0] if once and args else None)
         turn: AbstractContextManager[Any] = stream
@@ -192,21 +203,6 @@ def batch_size(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int | None:
         if hasattr(type(batch), "shape") and type(size := batch.shape[0]) is int:
             return size
     return None
-
-
-def _begin_once(component: Component, args: tuple[Any, ...]) -> Call | None:
-    if innermost() is not None and _is_inside(args):
-        return None
-    if (call := begin(component)) is not None and args:
-        call.owner = args[0]
-    return call
-
-
-def _is_inside(args: tuple[Any, ...]) -> bool:
-    call = current() if args else None
-    while call is not None and call.owner is not args[0]:
-        call = call.outer
-    return call is not None
 
 
 def _takes_self(function: Callable[..., Any]) -> bool:

@@ -39,15 +39,13 @@ def lines(
     serves_only = all(row.mode == "predict" for row in rows)
     for mode, group in groupby(shown, lambda row: row.mode):
         body += _of_mode("Components" if serves_only else _HEADINGS[mode], list(group))
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    body = [(_encodable(printable(name), encoding), cells, chart) for name, cells, chart in body]
     text = _aligned(body, indent) if body else []
     if len(shown) < len(rows):
         text.append(f"{indent}  and {len(rows) - len(shown):,} more")
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    if _HEIGHTS.encode(encoding, "ignore").decode(encoding) != _HEIGHTS:
-        return [
-            line.translate(_IN_ASCII).encode(encoding, "backslashreplace").decode(encoding) for line in text
-        ]
-    return text
+    has_glyphs = _encodable(_HEIGHTS, encoding) == _HEIGHTS
+    return text if has_glyphs else [line.translate(_IN_ASCII) for line in text]
 
 
 def at_exit(rows: Sequence[ComponentStats]) -> list[str]:
@@ -87,6 +85,10 @@ def _of_mode(heading: str, rows: list[ComponentStats]) -> list[Row]:
     return found
 
 
+def _encodable(text: str, encoding: str) -> str:
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def _percentiles(summary: Summary) -> list[str]:
     return [_time(summary.quantile(q)) for q in (0.5, 0.95, 0.99)]
 
@@ -113,7 +115,7 @@ def _aligned(rows: list[Row], indent: str) -> list[str]:
     widths = [
         max(len(figures[column]) for _, figures, _ in rows if figures) for column in range(len(_COLUMNS))
     ]
-    names = [indent + printable(name) for name, _, _ in rows]
+    names = [indent + name for name, _, _ in rows]
     room = min(max(map(len, names)), WIDTH - sum(widths) - len(widths) - 2 - _CELLS)
     text = []
     for name, (_, figures, histogram) in zip(names, rows, strict=True):

@@ -15,6 +15,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan
 
 from otel_ml.recording.budget import Allowance
+from otel_ml.recording.components import calls
 from otel_ml.recording.components.calls import Call, current
 from otel_ml.recording.picking import FIRST_STEPS
 from otel_ml.telemetry import names, private
@@ -24,7 +25,7 @@ from otel_ml.telemetry.sending import variables
 from otel_ml.telemetry.stamps import now
 
 if TYPE_CHECKING:
-    from otel_ml.recording.components.ledger import Ledger, Series
+    from otel_ml.recording.components.ledger import Series
     from otel_ml.recording.recorder import Recorder
     from otel_ml.store.components import ComponentStats
 
@@ -33,7 +34,7 @@ BURST = 100
 MAX_SPANS = 1000  # Of ours under one span. No viewer opens a trace of millions.
 
 _SPAN_TIME = 10**9 // SPANS_PER_SECOND
-_MOST_SKIPPED = 255
+_MOST_SKIPPED = 1023
 _MAX_TRACES = 4096
 _SLOW_FACTOR, _SLOW_MARGIN = 3, 0.001  # As for steps.
 
@@ -48,14 +49,15 @@ class _Pace:
 
 
 class Tracing:
-    def __init__(self, ledger: Ledger, recorder: Recorder) -> None:
-        self._ledger, self._recorder = ledger, recorder
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
         pipeline = recorder.pipeline
-        self._destinations, self._epoch = pipeline.destinations, pipeline._epoch
+        self._destinations, self._epoch = pipeline.destinations, pipeline.destinations.epoch
         self._interval = recorder.options.settings.trace_interval
         self._exemplars = variables.text("OTEL_METRICS_EXEMPLAR_FILTER").lower() != "always_off"
         self._failed, self._slow = Allowance(burst=20, per_second=0.1), Allowance(burst=10, per_second=0.1)
         self._paces: dict[Series, _Pace] = {}
+        self._looks_left = 5 * FIRST_STEPS
         self._busy = 1  # The pipelines that share the rate.
         self._spans_under: dict[tuple[int, int], int] = {}  # By the ids of the span that they are under.
         self._ended: list[ReadableSpan] = []
@@ -67,9 +69,10 @@ class Tracing:
         return self._destinations.shares_traces
 
     def enter(self, call: Call) -> None:
-        series, outer, context = call.series, call.outer, self._ledger.context()
-        call.context, call.silent, call.start = context, False, now()
-        if (pace := self._paces.get(series)) is None or pace.traced < FIRST_STEPS:
+        series, outer, context = call.series, call.outer, calls.get_context()
+        call.context, call.before, call.silent, call.start = context, None, False, now()
+        if self._looks_left > 0:  # Later, the recorder's timer looks.
+            self._looks_left -= 1
             self._look_for_providers()
         around = trace.get_current_span(context)
         if outer is not None and around is trace.get_current_span(outer.context):
@@ -88,14 +91,14 @@ class Tracing:
             return
         if call.anchor is not None:
             call.silent = True
+            if outer is not None and outer.anchor == call.anchor:
+                outer.kept, outer.silent = False, True  # It is full, and need not be asked again.
         elif outer is None:
             self._lead_to(call, self._passage)
         if outer is None:
-            if call.silent and series.skip < 0:
-                series.skip = 0
             # A step's doorway leads to another span at each step.
             outside = None if isinstance(around, Doorway) else context
-            series.surroundings = outside, call.context, call.silent
+            series.surroundings = outside, call.before, call.context, call.silent
 
     def leave(self, call: Call) -> Example | None:
         """End its span, if it has or deserves one, and return that as an exemplar."""
@@ -192,7 +195,7 @@ class Tracing:
     def _lead_to(self, call: Call, span: trace.Span) -> None:
         if self.shared:
             call.before, call.context = call.context, trace.set_span_in_context(span, call.context)
-            self._ledger.attach(call.context)
+            calls.attach(call.context)
 
     def _find(self) -> trace.Span | None:
         """The application asks for the current span, inside a call that was not picked."""
