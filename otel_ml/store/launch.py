@@ -63,7 +63,7 @@ class Origin:
         place = _place(hints)
         if host is not None and place in (ALONE, (host.rank, host.world_size)):
             return replace(host, child=os.getpid())
-        if place == ALONE and (master := _server_master()) is not None:
+        if place == ALONE and (master := server_master()) is not None:
             launch = _digest(master, _start_time(master))
             return Identity(self._run_id or f"server-{launch[:10]}", launch, child=os.getpid())
         if place == ALONE:
@@ -79,7 +79,7 @@ class Origin:
     def settle(self) -> Identity:
         self.settled = self.identity()
         if self._recording:
-            _heirlooms()[_KEY] = os.getpid(), self._recording, astuple(self.settled)
+            heirlooms()[_KEY] = os.getpid(), self._recording, astuple(self.settled)
         return self.settled
 
     def is_outdated(self) -> bool:
@@ -94,8 +94,21 @@ class Origin:
         self._recording = repr((self._run_id, out_dir))
 
     def end(self) -> None:
-        if self.settled is not None and _heirlooms().get(_KEY, [0])[0] == os.getpid():
-            del _heirlooms()[_KEY]
+        if self.settled is not None and heirlooms().get(_KEY, [0])[0] == os.getpid():
+            del heirlooms()[_KEY]
+
+    @property
+    def has_children(self) -> bool:
+        return self._forking is not None
+
+    def bequeath(self) -> Identity:
+        """For a child that is about to start. It has another parent, so it could not work this out."""
+        self._forking = self.identity()
+        return self._forking
+
+    def join(self, host: Identity) -> None:
+        """Be a guest of the process that spawned this one."""
+        self._host = host
 
     def carry_on(self, earlier: Origin) -> None:
         """Belong to the launch that `earlier` began in this process."""
@@ -104,7 +117,7 @@ class Origin:
     def _spawner(self) -> Identity | None:
         if (parent := _multiprocessing_parent()) is None:
             return None
-        pid, recording, identity = _heirlooms().get(_KEY, (0, "", ()))
+        pid, recording, identity = heirlooms().get(_KEY, (0, "", ()))
         return Identity(*identity) if (pid, recording) == (parent, self._recording) else None
 
 
@@ -155,7 +168,7 @@ def _multiprocessing_parent() -> int | None:
     return None if parent is None else int(parent.pid)
 
 
-def _server_master() -> int | None:
+def server_master() -> int | None:
     """The process that keeps a web server's workers going, if this is one. It may never import the app."""
     if (parent := _multiprocessing_parent()) is not None:
         target = getattr(sys.modules["multiprocessing"].current_process(), "_target", None)
@@ -166,7 +179,7 @@ def _server_master() -> int | None:
     return None
 
 
-def _heirlooms() -> dict[str, Any]:
+def heirlooms() -> dict[str, Any]:
     """What `multiprocessing` hands on to this process's children. Unlike a variable, it reaches no others."""
     import multiprocessing
 
@@ -191,12 +204,12 @@ _origins: weakref.WeakSet[Origin] = weakref.WeakSet()
 
 def _before_fork() -> None:
     for origin in list(_origins):
-        origin._forking = origin.identity()  # The child has another parent, so it could not work this out.
+        origin.bequeath()
 
 
 def _after_fork() -> None:
     for origin in list(_origins):
-        origin._host, origin.settled = origin._forking, None
+        origin._host, origin._forking, origin.settled = origin._forking, None, None
 
 
 if hasattr(os, "register_at_fork"):

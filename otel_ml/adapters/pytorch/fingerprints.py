@@ -64,7 +64,7 @@ def take(step: Step, parameters: Named, replicas: Replicas, named: set[str]) -> 
         for (group, device), members in groups.items():
             names, values = tuple(members), list(members.values())
             if devices.on_host(values[0]):
-                late = _Taken(Roster(names, group, "crc32c"), list(map(_hash_on_host, values)), None, named)
+                late = _Taken(Roster(names, group, "crc32c"), list(map(hash_on_host, values)), None, named)
             else:
                 hashes, event = _fetch_later(torch.stack(list(map(hash_on_device, values))), device)
                 late = _Taken(Roster(names, group, "sums"), hashes, event, named)
@@ -87,7 +87,7 @@ def _factors(device: torch.device) -> torch.Tensor:
     return places * places % _PRIME * places % (_PRIME - 1) + 1
 
 
-def _hash_on_host(tensor: torch.Tensor) -> int:
+def hash_on_host(tensor: torch.Tensor) -> int:
     return (
         crc32c(host_view(tensor if tensor.is_contiguous() else _flat(tensor), "B")) if tensor.numel() else 0
     )
