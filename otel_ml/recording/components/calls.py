@@ -55,9 +55,9 @@ _call: ContextVar[Call | None] = ContextVar("otel_ml_call", default=None)
 innermost, make_innermost = _call.get, _call.set
 _marked_step = active.step.get
 
-# OpenTelemetry's, which is imported only once a run has a call.
-get_context: Callable[[], Context]
-attach: Callable[[Context], object]
+# OpenTelemetry's `get_current` and `attach`. It is imported only once a run has a call.
+get_context: Any = None
+attach: Any = None
 
 
 def current() -> Call | None:

@@ -14,7 +14,7 @@ from otel_ml.recording.components import calls
 from otel_ml.recording.components.calls import BATCH, Call
 from otel_ml.recording.components.declaring import Component
 from otel_ml.telemetry.stamps import OTHER, now
-from otel_ml.telemetry.step import PREDICT
+from otel_ml.telemetry.step import PREDICT, TRAIN
 
 if TYPE_CHECKING:
     from otel_ml.recording.components.totals import Totals
@@ -124,11 +124,14 @@ class Ledger:
                 self._count()
             return self._totals.stats()
 
-    def activity(self) -> Activity | None:
-        """For a process that has no steps. A service may be idle, so its heartbeat never ages."""
+    def activity(self, of_steps: Activity | None = None) -> Activity | None:
+        """A service may be idle, so its heartbeat ages only while a step is under way."""
         from otel_ml.recording.recorder import Activity
 
-        return Activity(OTHER, now()) if self.in_use else None
+        last = self._recorder.last
+        serving = last is not None and last.nests is not None and last.mode != TRAIN
+        idle = of_steps is None or (serving and of_steps.phase == OTHER)
+        return Activity(OTHER, now()) if self.in_use and idle else of_steps
 
     def close(self) -> None:
         self.drain()
