@@ -42,6 +42,7 @@ class Contents:
         self.run.dynamic_refresh = False
         self.remote = is_s3(self.run.path)[0]
         self.workers = self.run.workers()
+        self._non_finite: dict[tuple[int, ModeKeys], set[str]] = {}
         self._named_modes = [mode for mode in self.run.modes() if mode is not GLOBAL]
         has_global = GLOBAL in self.run.modes() or self.saved_steps(GLOBAL)
         self.modes = [*self._named_modes, GLOBAL] if has_global else self._named_modes
@@ -107,6 +108,12 @@ class Contents:
     def reads(self, name: str) -> int:
         """How many stored summaries one of this tensor's may take."""
         return len(self.workers) if self.run.tensor(name).sharded else 1
+
+    def has_finite_shards(self, name: str, step: int, mode: ModeKeys) -> bool:
+        """Far quicker than merging them."""
+        if self.reads(name) > 1 and (step, mode) not in self._non_finite:
+            self._non_finite[step, mode] = set(self.run.non_finite_names(step, mode))
+        return self.reads(name) > 1 and name not in self._non_finite[step, mode]
 
     def summary(self, name: str, step: int, mode: ModeKeys, worker: str | None = None) -> Summary | None:
         try:

@@ -253,6 +253,10 @@ class Run:
         names.update(name for slots in self._stored.catalog.refresh().slots(mode) for name in slots.values)
         return self._select(names, regex, collection)
 
+    def non_finite_names(self, step: int, mode: Mode = GLOBAL) -> list[str]:
+        """The tensors whose stored summary counts a NaN or an infinity, on any worker. No shard is merged."""
+        return sorted(self._stored.summaries.refresh().non_finite(step, as_mode(mode)))
+
     def collections(self) -> dict[str, Collection]:
         """Each with the members that its file lists, and the saved tensors that its regexes find."""
         return {name: self.collection(name) for name in self._stored.collections()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from otel_ml.collections import ModeKeys
@@ -10,6 +11,7 @@ from otel_ml.store import frames, summaries
 from otel_ml.store.errors import DamagedData
 from otel_ml.store.index import Shape
 from otel_ml.store.streams import Cursor, Streams
+from otel_ml.store.watch import DAMAGE
 from otel_ml.store.wholes import Wholes
 from otel_ml.tensors import Summary
 
@@ -86,12 +88,21 @@ class StoredSummaries:
             yield from ((step, place) for step, places in by_step.items() for place in places)
 
     def load(self, name: str, place: Place) -> Summary:
-        def read(start: int, length: int) -> bytes:
-            if place.start + start + length > place.end:
-                raise DamagedData("a summary does not fit its frame")
-            return self._streams.source.folder.read_range(place.file, place.start + start, length)
+        return summaries.decode(partial(self._read_part, place), place.roster, name)
 
-        return summaries.decode(read, place.roster, name)
+    def non_finite(self, step: int, mode: ModeKeys) -> set[str]:
+        names = set()
+        for place in (place for by_step in self.places[mode].values() for place in by_step.get(step, ())):
+            try:
+                names.update(summaries.non_finite(partial(self._read_part, place), place.roster))
+            except DAMAGE as error:
+                self._streams.source.damaged(place.file, error)
+        return names
+
+    def _read_part(self, place: Place, start: int, length: int) -> bytes:
+        if place.start + start + length > place.end:
+            raise DamagedData("a summary does not fit its frame")
+        return self._streams.source.folder.read_range(place.file, place.start + start, length)
 
     def _wholes_in(self, mode: ModeKeys) -> Wholes:
         if mode not in self._wholes:

@@ -14,6 +14,8 @@ from functools import lru_cache
 from types import MappingProxyType
 from typing import NamedTuple
 
+import numpy as np
+
 from otel_ml.collections import ModeKeys
 from otel_ml.store import frames
 from otel_ml.store.errors import DamagedData
@@ -27,6 +29,7 @@ STEP = struct.Struct("<3q")
 # positive and then the negative buckets, their offset and number.
 ROW = struct.Struct("<q5d3qh?BIiIiI")
 
+_NON_FINITE = slice(struct.calcsize("<q5dq"), struct.calcsize("<q5d3q"))
 _CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 _TENSORS_PER_FRAME = 1024
 _MAX_SCALE = 20  # OpenTelemetry's.
@@ -100,6 +103,15 @@ def decode(read: Callable[[int, int], bytes], roster: Roster, name: str) -> Summ
         raise DamagedData("a summary with an impossible scale")
     buckets = Buckets(positive_offset, counts[:positives]), Buckets(negative_offset, counts[positives:])
     return Summary._make((*row[:10], *buckets, magnitudes))
+
+
+def non_finite(read: Callable[[int, int], bytes], roster: Roster) -> list[str]:
+    """The tensors that hold a NaN or an infinity, for the price of one read."""
+    rows = read(STEP.size, ROW.size * len(roster.rows))
+    if len(rows) != ROW.size * len(roster.rows):
+        raise DamagedData("a summary does not fit its frame")
+    counts = np.frombuffer(rows, np.uint8).reshape(-1, ROW.size)[:, _NON_FINITE].any(axis=1)
+    return [name for name, row in roster.rows.items() if counts[row]] if counts.any() else []
 
 
 def _encode_rows(summaries: list[Summary]) -> list[bytes]:

@@ -253,7 +253,8 @@ class Tensor:
             return {op: np.float64(number) for op, number in reduce(value, ops).items()}
         if (summary := self._summary(step, mode, None)) is None:
             return {}
-        filled = [(each, math.prod(place.shape(self.name) or ())) for each, place in parts]
+        asked = parts if set(ops) - set(wholes.FROM_SUMMARY) else []
+        filled = [(each, math.prod(place.shape(self.name) or ())) for each, place in asked]
         stored = [(size, self._reductions(step, mode, each) or {}) for each, size in filled if size]
         found = {op: wholes.reduction(op, stored, summary) for op in ops}
         return {op: np.float64(number) for op, number in found.items() if number is not None}

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Stored = Mapping[tuple[str, bool], NDArray[Any]]
 
-_FROM_SUMMARY = ("min", "max", "mean", "std", "l2")
+FROM_SUMMARY = ("min", "max", "mean", "std", "l2")
 
 
 class ShardsUnavailable(TensorUnavailableForStep):
@@ -93,7 +93,7 @@ def assemble(shards: Sequence[Shard | None], values: Iterable[NDArray[Any] | Non
 def reduction(op: str, stored: Sequence[tuple[int, Stored]], summary: Summary) -> float | None:
     """The whole's, from each shard's size and reductions. None if it does not follow from them."""
     plain, of_abs = op.removeprefix("abs_"), op.startswith("abs_")
-    if op in _FROM_SUMMARY:
+    if op in FROM_SUMMARY:
         return float(getattr(summary, op))
     if op == "variance":
         return summary.std**2

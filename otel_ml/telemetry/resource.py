@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Any
 
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 
@@ -11,6 +12,7 @@ from otel_ml.store.launch import Identity
 from otel_ml.telemetry import names
 
 INSTANCE = "service.instance.id"
+_SDK = {"telemetry.sdk.language": "python", "telemetry.sdk.name": "opentelemetry"}
 
 
 def of_process(identity: Identity, application: Resource | None = None) -> Resource:
@@ -24,7 +26,13 @@ def of_process(identity: Identity, application: Resource | None = None) -> Resou
     if str(attributes.get(SERVICE_NAME, "unknown_service")).startswith("unknown_service"):
         attributes[SERVICE_NAME] = _program_name()
     ours = {names.RUN_ID: identity.run_id, names.RANK: identity.rank, INSTANCE: instance}
-    return Resource.create({**attributes, **ours})  # type: ignore[dict-item]
+    merged: Any = {**attributes, **ours}
+    try:
+        return Resource.create(merged)
+    except (
+        RuntimeError
+    ):  # It runs its detectors on threads, and none can start once the main one has returned.
+        return Resource({**_SDK, **configured, **merged})
 
 
 def _program_name() -> str:
