@@ -58,15 +58,29 @@ def counting_proxy(endpoint, sizes):
     return f"http://127.0.0.1:{server.server_port}"
 
 
-def train(step_seconds, save_interval):
+def saving_by_hand(tensors):
+    import otel_ml
+
+    def save():
+        for name, tensor in tensors.items():
+            otel_ml.save_tensor(name, tensor, "biases" if name.endswith("bias") else "weights")
+            otel_ml.save_tensor(f"gradient/{name}", tensor, "gradients")
+
+    return save
+
+
+def train(step_seconds, save_interval, prepare=saving_by_hand, **settings):
+    """`prepare` is given the tensors, and returns what is to be done on each step that is due."""
     time.time_ns = time.perf_counter_ns = lambda: clock[0]
     import otel_ml
     from otel_ml.recording import active
+    from otel_ml.recording.recorder import TICK_SECONDS
 
     values = np.random.default_rng(0).standard_normal(50257 * WIDTH, np.float32) * 0.02
     tensors = {f"GPT2LMHeadModel_transformer.{k}": values[: np.prod(shape)] for k, shape in SHAPES.items()}
     assert sum(each.size for each in tensors.values()) == 124_439_808
-    otel_ml.init(quiet=True, save_interval=save_interval)
+    otel_ml.init(quiet=True, save_interval=save_interval, **settings)
+    save = prepare(tensors)
     recorder, minute = active.run.recorder, round(60 / step_seconds)
     for number in otel_ml.steps(range(60 * minute)):
         for phase in ("forward", "backward", "optimizer"):
@@ -74,9 +88,10 @@ def train(step_seconds, save_interval):
                 clock[0] += int(step_seconds / 3 * 1e9)
         for name in ("loss", "learning_rate", "grad_norm", "batch_size", "tokens"):
             otel_ml.save_scalar(name, 8.0)
-        for name, tensor in tensors.items() if active.step.get().due else ():
-            otel_ml.save_tensor(name, tensor, "biases" if name.endswith("bias") else "weights")
-            otel_ml.save_tensor(f"gradient/{name}", tensor, "gradients")
+        if active.step.get().due:
+            save()
+        if number % max(round(TICK_SECONDS / step_seconds), 1) == 0:
+            recorder.drain()
         if number % minute == minute - 1:
             with recorder.lock:  # A minute has passed, but not by the clock that times the exports.
                 for channel in recorder.pipeline.destinations._channels:

@@ -41,28 +41,28 @@ groups:
           description: It was killed, it is frozen while holding the interpreter's lock, or it cannot reach the backend.
 
       - alert: MLSlowRank
-        # Ranks wait for each other in backward and optimizer, so all their steps are equally long. What
-        # tells them apart is the rest of the step. The last part is for ranks that do not wait.
+        # Ranks wait for each other, so all their steps are equally long. The first part is for waits that are
+        # hidden in backward and optimizer, and the second for those that are measured, or that never happen.
         expr: |
           (
-            sum by (job, ml_run_id, ml_rank) (rate(ml_phase_duration_seconds_sum{ml_mode="train", ml_phase!~"backward|optimizer|checkpoint"}[10m]))
+            sum by (job, ml_run_id, ml_rank) (rate(ml_phase_duration_seconds_sum{ml_mode="train", ml_phase!~"backward|optimizer|checkpoint|wait"}[10m]))
             / sum by (job, ml_run_id, ml_rank) (rate(ml_step_duration_seconds_count{ml_mode="train"}[10m]))
             > on (job, ml_run_id) group_left ()
             quantile by (job, ml_run_id) (
               0.25,
               (
-                1.5 * sum by (job, ml_run_id, ml_rank) (rate(ml_phase_duration_seconds_sum{ml_mode="train", ml_phase!~"backward|optimizer|checkpoint"}[10m]))
+                1.5 * sum by (job, ml_run_id, ml_rank) (rate(ml_phase_duration_seconds_sum{ml_mode="train", ml_phase!~"backward|optimizer|checkpoint|wait"}[10m]))
                 + 0.1 * sum by (job, ml_run_id, ml_rank) (rate(ml_step_duration_seconds_sum{ml_mode="train"}[10m]))
               )
               / (sum by (job, ml_run_id, ml_rank) (rate(ml_step_duration_seconds_count{ml_mode="train"}[10m])) > 0)
             )
             or
-            sum by (job, ml_run_id, ml_rank) (rate(ml_step_duration_seconds_sum{ml_mode="train"}[10m]))
+            sum by (job, ml_run_id, ml_rank) (rate(ml_phase_duration_seconds_sum{ml_mode="train", ml_phase!~"checkpoint|wait"}[10m]))
             / sum by (job, ml_run_id, ml_rank) (rate(ml_step_duration_seconds_count{ml_mode="train"}[10m]))
             > on (job, ml_run_id) group_left ()
             1.5 * quantile by (job, ml_run_id) (
               0.25,
-              sum by (job, ml_run_id, ml_rank) (rate(ml_step_duration_seconds_sum{ml_mode="train"}[10m]))
+              sum by (job, ml_run_id, ml_rank) (rate(ml_phase_duration_seconds_sum{ml_mode="train", ml_phase!~"checkpoint|wait"}[10m]))
               / (sum by (job, ml_run_id, ml_rank) (rate(ml_step_duration_seconds_count{ml_mode="train"}[10m])) > 0)
             )
           )

@@ -45,13 +45,15 @@ def batches():
         yield
 
 
-slow = FAULT in ("slow rank", "slow rank alone")
+slow = FAULT.startswith("slow rank")
 for _ in otel_ml.steps(batches()):
     late = clock[0] > END - 200
     with otel_ml.phase("forward"):
         spend(3 if FAULT == "slow rank" and RANK else 1 + 0.1 * RANK)
     with otel_ml.phase("backward"):
-        spend(4 if slow and bool(RANK) == (FAULT == "slow rank alone") else 1.5)
+        spend(4 if slow and bool(RANK) == (FAULT != "slow rank") else 1.5)
+    with otel_ml.phase("wait"):
+        spend(2.6 if FAULT == "slow rank awaited" and not RANK else 0)
     with otel_ml.phase("optimizer"):
         spend(0.2)
     scalars = {"loss": float("nan") if FAULT == "nan" and late else 1.0, "batch_size": 8, "tokens": 800}

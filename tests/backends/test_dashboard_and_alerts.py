@@ -20,6 +20,7 @@ ALERTS = {
     "killed": {("MLRunSilent", "0")},
     "slow rank": {("MLSlowRank", "1")},
     "slow rank alone": {("MLSlowRank", "1")},
+    "slow rank awaited": {("MLSlowRank", "1")},
     "input-bound": {("MLInputBound", None)},
     "dropped": {("MLTelemetryDropped", "0")},
 }

@@ -8,7 +8,16 @@ from otel_ml._faults import printable
 from otel_ml._text import counted, duration, number, percent
 from otel_ml.cli.bins import Floats
 from otel_ml.cli.contents import OTHER, Contents, natural_order
-from otel_ml.cli.showing import charts, components, figures, incidents, layout, non_finite, tensor_tables
+from otel_ml.cli.showing import (
+    charts,
+    components,
+    figures,
+    incidents,
+    layout,
+    non_finite,
+    ranks,
+    tensor_tables,
+)
 from otel_ml.collections import ModeKeys
 from otel_ml.store.table import Series
 
@@ -29,6 +38,7 @@ def render(contents: Contents, everything: bool = False) -> str:
         not_finite,
         _steps(contents, timings),
         *(_time(mode, timing, limit) for mode, timing in timings.items()),
+        ranks.section(contents, limit),
         components.section(contents, limit),
         _scalar_table(scalars, limit),
         *tensor_tables.sections(contents, limit),

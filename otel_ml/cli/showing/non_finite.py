@@ -81,11 +81,15 @@ class _Search:
 
     def _allowance(self, name: str, mode: ModeKeys, last: int) -> int:
         contents, cost = self._contents, 1
-        if contents.run.has_tensor(name) and not contents.reductions(name, last, mode):
+        if contents.reads(name) > 1:
+            cost += contents.reads(name) // len(self._names)  # One read of each worker serves all its shards.
+        elif contents.run.has_tensor(name) and not contents.reductions(name, last, mode):
             cost += math.prod(contents.shape(name, last, mode) or ()) // _VALUES_PER_READ
         return max((_BUDGET_ON_S3 if contents.remote else _BUDGET) // len(self._names) // cost, 2)
 
     def _check(self, name: str, mode: ModeKeys, step: int) -> _Finding | None:
+        if self._contents.has_finite_shards(name, step, mode):
+            return None
         if summary := self._contents.summary(name, step, mode):
             kinds = {"NaN": summary.nan_count, "Inf": summary.inf_count}
             what = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)

@@ -88,7 +88,8 @@ def _common_prefix(names: list[str]) -> str:
 
 
 def _cells(contents: Contents, name: str, mode: ModeKeys, steps: list[int]) -> list[str]:
-    last, sampled = steps[-1], evenly(steps, _TREND_WIDTH if contents.remote else _TREND_STEPS)
+    dear = contents.remote or contents.reads(name) > 1
+    last, sampled = steps[-1], evenly(steps, _TREND_WIDTH if dear else _TREND_STEPS)
     if summary := contents.summary(name, last, mode):
         summaries = filter(None, (contents.summary(name, step, mode) for step in sampled))
         trend = _trend([math.nan if each.nan_count or each.inf_count else each.l2 for each in summaries])
