@@ -75,7 +75,7 @@ def untame() -> None:
 
 
 def _modules() -> list[ModuleType]:
-    return [module for name, module in list(sys.modules.items()) if name.startswith(_TAMED)]
+    return [module for name, module in sys.modules.copy().items() if name.startswith(_TAMED)]
 
 
 def _loggers(module: ModuleType) -> list[logging.Logger]:
