@@ -55,6 +55,13 @@ def identity(finding: Finding) -> tuple[str, str]:
     return finding.rule, "" if finding.rule in _RANK else finding.subject
 
 
+def is_common_to_ranks(finding: Finding) -> bool:
+    """Whether ranks that train one model all see it, so that the first can speak for them."""
+    if finding.rule == "non_finite":
+        return is_gradient(finding.subject)
+    return finding.rule in _WRECKED | {"exploding_gradients"} and finding.rule != "loss_spike"
+
+
 def explains(cause: Finding, effect: Finding) -> bool:
     if cause.rule == effect.rule:
         return False

@@ -50,10 +50,10 @@ class Checker:
         # The index of a long run of ours is large, and tells nothing that its streams do not.
         ours = any(streams.segments(worker, "steps") for worker in streams.workers)
         workers = streams.workers if ours else run.workers()
+        ranks = max(run.num_workers, sum(layout.host_of(worker) is None for worker in workers))
         for worker in workers:
             if worker not in self._examiners:
-                examiner = self._examiners[worker] = Examiner(self._rulebook, worker)
-                examiner.context.alone = len(workers) == 1 == run.num_workers
+                self._examiners[worker] = Examiner(self._rulebook, worker, ranks, compared=ranks > 1)
             if not isinstance(self._feeds.get(worker), StoredFeed if ours else ForeignFeed):
                 feed = (
                     StoredFeed(streams, worker, self._count)

@@ -34,9 +34,9 @@ class Stretch(NamedTuple):
 
 
 class Context:
-    def __init__(self, worker: str) -> None:
-        self.worker = worker
-        self.alone = True  # No other rank's data will be laid beside this one's.
+    def __init__(self, worker: str, ranks: int, compared: bool) -> None:
+        self.worker, self.ranks = worker, ranks
+        self.compared = compared  # Other ranks' data will be laid beside this one's.
         self.own_share = 1.0  # Of the time, in which the program was not kept from a processor.
         self.begin(resumed=False)
         self._untouched = True

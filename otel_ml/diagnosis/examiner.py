@@ -28,6 +28,7 @@ _NOTE_PLACES = {
     **dict.fromkeys((ORIGIN, UNITS, UPDATES, IMPORTANCE, RECOMPILE), _AFTER),
 }
 _FIRST_REVIEW, _MOST_BETWEEN_REVIEWS = 10, 2000
+_LONGEST_UNREVIEWED = 60 * 10**9  # Of steps' own time, which is the same afterwards.
 _HOOKS = ("on_scalar", "on_steps", "on_tensors", "on_note", "review")
 
 Item = Snapshot | Note
@@ -42,9 +43,9 @@ def step_of(item: Item) -> int | None:
 class Examiner:
     """`add` a batch's snapshots and notes, then give its blocks to `take`, then `flush`."""
 
-    def __init__(self, rulebook: Rulebook, worker: str) -> None:
+    def __init__(self, rulebook: Rulebook, worker: str, ranks: int = 1, *, compared: bool = False) -> None:
         self._rulebook = rulebook
-        self.context = Context(worker)
+        self.context = Context(worker, ranks, compared)
         self.rules: dict[str, Rule] = {}
         self.failed: dict[str, str] = {}
         self._retired: dict[str, list[Finding]] = {}
@@ -65,25 +66,30 @@ class Examiner:
         with np.errstate(all="ignore"):
             if block.mode is not ModeKeys.TRAIN or not len(block.steps):
                 self._pass_on_steps(block)
-                return
-            if np.any(block.steps[1:] < block.steps[:-1]):  # Several threads train.
-                block = _cut(block, None, None, np.argsort(block.steps, kind="stable"))
-            steps, row, start = block.steps, 0, None
-            while row < len(steps):
-                self._release(int(steps[row]), _BEFORE)
-                end = min(len(steps), row + self._next_review - self._count)
-                if self._waiting:
-                    step, place, *_ = self._waiting[0]
-                    end = min(end, max(int(steps.searchsorted(step + (place != _BEFORE))), row + 1))
-                stop = int(steps[end]) if end < len(steps) else None
-                whole = start is None and stop is None
-                self._pass_on_steps(block if whole else _cut(block, start, stop, slice(row, end)))
-                self._release(int(steps[end - 1]), _LAST)
-                self._count += end - row
-                if self._count == self._next_review:
-                    self._next_review += min(max(self._count // 4, _FIRST_REVIEW), _MOST_BETWEEN_REVIEWS)
-                    self._review(list(self._listeners["review"]), final=False)
-                row, start = end, stop
+            elif np.any(block.steps[1:] < block.steps[:-1]):  # Several threads train.
+                self._take_in_pieces(_cut(block, None, None, np.argsort(block.steps, kind="stable")))
+            else:
+                self._take_in_pieces(block)
+
+    def _take_in_pieces(self, block: StepBlock) -> None:
+        """Each ends where a review is due, or an item that waits."""
+        steps, row, start = block.steps, 0, None
+        while row < len(steps):
+            self._release(int(steps[row]), _BEFORE)
+            spent = self._unreviewed + np.cumsum(block.durations[row : row + self._next_review - self._count])
+            end = row + min(len(spent), int(spent.searchsorted(_LONGEST_UNREVIEWED)) + 1)
+            if self._waiting:
+                step, place, *_ = self._waiting[0]
+                end = min(end, max(int(steps.searchsorted(step + (place != _BEFORE))), row + 1))
+            stop = int(steps[end]) if end < len(steps) else None
+            whole = start is None and stop is None
+            self._pass_on_steps(block if whole else _cut(block, start, stop, slice(row, end)))
+            self._count, self._unreviewed = self._count + end - row, int(spent[end - row - 1])
+            self._release(int(steps[end - 1]), _LAST)
+            if self._count >= self._next_review or self._unreviewed >= _LONGEST_UNREVIEWED:
+                self._next_review = self._count + min(max(self._count, 1), _MOST_BETWEEN_REVIEWS)
+                self._review(self._listeners["review"], final=False)
+            row, start = end, stop
 
     def take_components(self, rows: Sequence[ComponentStats]) -> None:
         self._call("on_components", rows, rules=[r for r in self.rules.values() if isinstance(r, BuiltIn)])
@@ -123,7 +129,7 @@ class Examiner:
         self.failed[key] = f"{type(error).__name__}: {str(error)[:500]} ({where})"
 
     def _start(self, kinds: list[type[Rule]]) -> None:
-        self._count, self._next_review = 0, _FIRST_REVIEW
+        self._count, self._next_review, self._unreviewed = 0, _FIRST_REVIEW, 0
         self.rules.update({kind.id: rule for kind in kinds if (rule := self.make(kind)) is not None})
         self._listen()
 
@@ -177,6 +183,7 @@ class Examiner:
                 self._call("on_scalar", name, value, step, mode)
 
     def _review(self, rules: list[Rule], final: bool) -> None:
+        self._unreviewed = 0
         self.context.close_stretches()
         self._call("review", final, rules=rules)
 

@@ -55,7 +55,7 @@ class Rule:
         """What else an adapter has seen: `otel_ml.store.notes` lists the kinds."""
 
     def review(self, final: bool) -> None:
-        """After 10 train steps, then at growing intervals of 2,000 at most, and once `final` at the end."""
+        """After 10 train steps, 20, 40 and so on, at least every 2,000 or every minute, and at the end."""
 
     def report(
         self, step: int, subject: str, evidence: str, advice: str = "", mode: str = TRAIN, **numbers: float

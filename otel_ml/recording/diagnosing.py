@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from otel_ml._faults import contain, logger, printable, warn_once
-from otel_ml.diagnosis.causes import arrange, identity
+from otel_ml.diagnosis.causes import arrange, identity, is_common_to_ranks
 from otel_ml.diagnosis.examiner import Examiner
 from otel_ml.diagnosis.finding import Finding
 from otel_ml.diagnosis.rule import BuiltIn
@@ -36,7 +37,7 @@ class Diagnosing:
     def __init__(self, recorder: Recorder, pipeline: Pipeline, worker: str) -> None:
         self._recorder, self._pipeline = recorder, pipeline
         self._rulebook = rulebook = recorder.options.rulebook or Rulebook()
-        self._examiner = Examiner(rulebook, worker)
+        self._examiner = Examiner(rulebook, worker, recorder.ranks)
         self._heard = 0  # How many of the batch's notes the rules have.
         self._notes = [Note(RULES, None, None, time.time_ns(), rulebook.choices)] if rulebook.choices else []
         self._known: set[tuple[str, str]] = set()
@@ -157,8 +158,9 @@ class Diagnosing:
         """Without a `step`, its span has left already, and another span joins its trace."""
         if logged and finding.rule != "hang":  # The watchdog has said that, with the stack.
             where = f" on {finding.worker}" if self._recorder.ranks > 1 else ""
+            echo = self._recorder.options.origin.identity().rank > 0 and is_common_to_ranks(finding)
             said = f"{finding.rule}{where}: {finding.evidence} {finding.advice}"
-            logger.warning("otel-ml: %s", printable(said.rstrip()))
+            logger.log(logging.INFO if echo else logging.WARNING, "otel-ml: %s", printable(said.rstrip()))
         self._notes.append(Note(FINDING, finding.mode, finding.step, time.time_ns(), finding.as_json()))
         destinations = self._pipeline.destinations
         for meter in destinations.meters:

@@ -110,9 +110,9 @@ class ExplodingGradients(BuiltIn):
             learning = loss < abs(self.context.first_loss) and norm < _FOR_A_LOSS * loss
             if norm >= self.growth * self._before and not learning:
                 return True
-        return (norm >= self.limit and not norm < loss) or (
-            not self._calm and norm > 10 * _FOR_A_LOSS * max(loss, 1)
-        )
+        elif norm > 10 * _FOR_A_LOSS * max(loss, 1):
+            return True
+        return norm >= self.limit and not norm < loss  # Or the loss is on that scale too.
 
     def _say(self) -> None:
         (start, _), (last, _) = self._high[0], self._high[-1]

@@ -120,6 +120,8 @@ class NonFinite(BuiltIn):
             if abs(before[-1]) > 100 * max(usual, abs(before[0])) > 0:
                 evidence += f" By then the loss had grown from {number(usual)} to {number(before[-1])}."
                 advice = f"The training diverged. {_LOWER_RATE}"
+        if self.context.ranks > 1 and is_gradient(subjects[0]):
+            advice += " It may also have come from another rank, with the averaged gradients."
         self.conclude(step, subjects, evidence, advice, numbers, mode=mode)
 
 

@@ -42,7 +42,7 @@ class Straggler(BuiltIn):
         self.times: dict[str, Sample] = {_WHOLE: Sample(2048)}
 
     def on_steps(self, block: StepBlock) -> None:
-        if block.mode is not ModeKeys.TRAIN or self.context.alone or not block.durations.any():
+        if block.mode is not ModeKeys.TRAIN or not self.context.compared or not block.durations.any():
             return
         whole = self.times[_WHOLE]
         for phase in block.phases:
@@ -113,4 +113,6 @@ class Straggler(BuiltIn):
         late_by = excess[rows]
         # Ranks on a busy machine take turns at being late. A straggler is hardly ever early.
         one_sided = -late_by[late_by < 0].sum() < 0.1 * late_by.sum()
-        return rows if len(best) >= max(2, len(parts) // 4) and one_sided else rows[:0]
+        if len(best) < max(2, len(parts) // 4) or not one_sided:
+            return rows[:0]
+        return rows[(late_by >= 0.7 * late_by.mean()).argmax() :]

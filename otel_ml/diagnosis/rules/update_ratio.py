@@ -14,7 +14,7 @@ from otel_ml.store.notes import UPDATES, Note
 
 _USUAL = "About 0.001 is usual."
 _JOLT = 5  # Times `high`: one such update wipes the weights out, which makes later ones look modest.
-_ONE_LAYER = 0.01  # Of `low`, for a layer among others that move.
+_ONE_LAYER = 0.001  # Of `low`, for a layer among others that move.
 
 
 class _Jolt(NamedTuple):
@@ -30,7 +30,7 @@ class UpdateRatio(BuiltIn):
     restarts = True
 
     high = 0.1
-    low = 1e-6
+    low = 1e-5
     steps = 50
 
     def __init__(self) -> None:
@@ -38,9 +38,9 @@ class UpdateRatio(BuiltIn):
         self._ratios: dict[str, float] = {}  # The latest step's, over all its optimizers.
         self._judged = True
         self._large, self._small = Streaks(), Streaks()
-        self._lively: set[str] = (
-            set()
-        )  # Those that once had sound updates: if they slow, they have converged.
+        # What once had sound updates and has slowed since has converged: the whole model, and single layers.
+        self._sound = False
+        self._lively: set[str] = set()
         self._jolt: _Jolt | None = None
         self._settled = False
 
@@ -76,19 +76,17 @@ class UpdateRatio(BuiltIn):
             before = context.losses.values[context.losses.steps <= self._step]
             self._jolt = _Jolt(self._step, large, abs(median(before[-9:])))
 
-        self._lively.update(name for name, ratio in ratios.items() if ratio >= self.low)
-        bound = self.low * (_ONE_LAYER if self._lively else 1)
-        # Where none moves at all, or one does not beside others, that is for `not_updating` to say.
-        moves = any(ratios.values())
-        small = [
-            n for n, r in ratios.items() if r < bound and (r or not self._lively) and n not in self._lively
-        ]
-        self._small.update(
-            self._step, small if moves or (context.learning_rate > 0 and self._is_rate_tiny()) else ()
-        )
+        self._small.update(self._step, self._too_small(ratios))
 
-    def _is_rate_tiny(self) -> bool:
-        return self.context.learning_rate < self.low
+    def _too_small(self, ratios: dict[str, float]) -> list[str]:
+        """A layer that does not move at all is for `not_updating`, unless a tiny rate accounts for it."""
+        self._sound |= median(list(ratios.values())) >= self.low
+        self._lively.update(name for name, ratio in ratios.items() if ratio >= self.low * _ONE_LAYER)
+        if self._sound:
+            return [name for name, ratio in ratios.items() if ratio and name not in self._lively]
+        if any(ratios.values()) or 0 < self.context.learning_rate < self.low:
+            return [name for name, ratio in ratios.items() if ratio < self.low]
+        return []
 
     def _learned(self) -> bool:
         return bool(median(self.context.losses.values[-9:]) < 0.5 * self.context.first_loss)
@@ -115,7 +113,7 @@ class UpdateRatio(BuiltIn):
         ratio = ratios[names[0]]
         amount = times(ratio) if ratio >= 1 else f"{number(ratio)} of"
         evidence = f"One update changed {names[0]} by {amount} its size, {between(first, last)}. {_USUAL}"
-        evidence += f" It is much the same in {listed(names[1:])}." if names[1:] else ""
+        evidence += f" The same goes for {listed(names[1:])}." if names[1:] else ""
         advice = f"{verb} the learning rate{rate_now(self.context.learning_rate)}"
         advice += ", or warm it up." if verb == "Lower" else ", and check its schedule and each group's own."
         self.conclude(first, names, evidence + effect, advice, {"ratio": ratio})

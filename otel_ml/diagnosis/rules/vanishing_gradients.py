@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import NDArray
 
 from otel_ml._text import counted, number
 from otel_ml.diagnosis.phrases import between, listed
@@ -63,8 +64,8 @@ class VanishingGradients(BuiltIn):
         streak, size, (largest, most) = self._streaks[names[0]], self._sizes[names[0]], self._largest
         evidence = (
             f"{counted(len(names), 'layer')} got almost no gradient {between(streak.first, streak.last)}: "
-            f"{listed(names)}. Its typical size is {number(size)} in {names[0]}, "
-            f"and {'at most' if not self._ever_strong else 'yet'} {number(most)} in {largest}."
+            f"{listed(names)}. The gradient's typical size is {number(size)} in {names[0]}, "
+            f"against {number(most)} in {largest}."
         )
         advice = (
             "Use ReLU or GELU in place of sigmoid and tanh, add residual connections or normalisation, "
@@ -75,7 +76,7 @@ class VanishingGradients(BuiltIn):
         self.conclude(streak.first, names, evidence, advice, {"size": size, "largest": most})
 
 
-def _fades(sizes: Floats, faint: np.typing.NDArray[np.bool_]) -> bool:
+def _fades(sizes: Floats, faint: NDArray[np.bool_]) -> bool:
     """Whether they shrink layer by layer, as in a deep branch that does not come first."""
     falls = (sizes[1:] > 2 * sizes[:-1]) & (sizes[:-1] > 0)
     return bool(len(falls) > 3 and (faint[:-4] & falls[:-3] & falls[1:-2] & falls[2:-1] & falls[3:]).any())
