@@ -1,0 +1,1 @@
+from tests.backends.conftest import backends  # noqa: F401

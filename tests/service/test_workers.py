@@ -1,0 +1,147 @@
+"""Processes that have components and no step: each call is counted once, whoever starts or ends them."""
+
+import json
+
+import pytest
+
+import otel_ml
+from otel_ml.cli import main
+from otel_ml.store import components
+from tests.backends.servers import eventually
+from tests.recorded import Recorded, python
+from tests.service.servers import serving, uvicorn
+
+WORKERS = """
+    import multiprocessing, sys
+    import otel_ml
+
+    @otel_ml.component
+    def predict():
+        pass
+
+    def serve(calls):
+        for _ in range(calls):
+            predict()
+
+    if __name__ == "__main__":
+        otel_ml.init(sys.argv[3] or None)
+        serve(int(sys.argv[2]))
+        context = multiprocessing.get_context(sys.argv[1])
+        workers = [context.Process(target=serve, args=(calls,)) for calls in (10, 20)]
+        [worker.start() for worker in workers]
+        [worker.join() for worker in workers]
+"""
+
+APP = """
+import fastapi, otel_ml
+
+otel_ml.init()
+app = fastapi.FastAPI()
+
+@app.get("/predict")
+@otel_ml.component
+def predict(times: int = 1):
+    return times
+"""
+
+
+@pytest.mark.parametrize("own_calls", [0, 5])
+@pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
+def test_workers_join_their_parents_run(tmp_path, start, own_calls):
+    python(WORKERS, tmp_path, start, str(own_calls), "run")
+    recorded = Recorded(tmp_path / "run")
+    run = recorded.run
+    assert run.attempts() == [1] and run.finished
+    each = sorted(row.count for worker in run.workers() for row in components.read(run, worker))
+    assert each == [own_calls] * bool(own_calls) + [10, 20]
+    assert [row.count for row in components.read(run)] == [30 + own_calls]
+    assert len({span["spanId"] for span in recorded.spans}) == len(recorded.spans) == 30 + own_calls
+    assert len({span["resource"]["service.instance.id"] for span in recorded.spans}) == len(each)
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_each_worker_has_a_series_of_its_own(backends, tmp_path, start):
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": backends.http, "OTEL_SERVICE_NAME": start}
+    python(WORKERS, tmp_path, start, "0", "", **variables, OTEL_RESOURCE_ATTRIBUTES="service.instance.id=pod")
+    series = f'ml_component_duration_seconds_count{{job="{start}"}}'
+    eventually(lambda: backends.prometheus.value(f"sum({series})") == 30)
+    assert sorted(each["value"][1] for each in backends.prometheus.query(series)) == ["10", "20"]
+
+
+def test_a_forked_worker_flushes_the_applications_providers(receiver, tmp_path):
+    providers = """
+    from opentelemetry import metrics, trace
+    from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.metrics import MeterProvider, export
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    trace.set_tracer_provider(TracerProvider())
+    trace.get_tracer_provider().add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    metrics.set_meter_provider(MeterProvider([export.PeriodicExportingMetricReader(OTLPMetricExporter())]))
+    """
+    python(providers + WORKERS, tmp_path, "fork", "0", "", OTEL_EXPORTER_OTLP_ENDPOINT=receiver.endpoint)
+    assert len(receiver.spans) == 30
+    assert {point["count"] for point in receiver.points("ml.component.duration")} == {"10", "20"}
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_transform_in_a_loaders_workers(tmp_path, start):
+    script = """
+        import sys
+        import torch
+        import otel_ml
+
+        @otel_ml.component
+        class Transform:
+            def __call__(self, value):
+                return torch.tensor([float(value)])
+
+        class Numbers(torch.utils.data.Dataset):
+            transform = Transform()
+
+            def __len__(self):
+                return 12
+
+            def __getitem__(self, index):
+                return self.transform(index)
+
+        if __name__ == "__main__":
+            otel_ml.init("run")
+            model = torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+            Numbers()[0]
+            workers = {"num_workers": 2, "multiprocessing_context": sys.argv[1]}
+            for batch in torch.utils.data.DataLoader(Numbers(), 2, **workers):
+                model(batch).sum().backward()
+                optimizer.step()
+    """
+    python(script, tmp_path, start)
+    recorded = Recorded(tmp_path / "run")
+    assert recorded.counts == {"train": 6} and recorded.run.attempts() == [1]
+    assert [span["name"] for span in recorded.spans].count("Transform") == 13
+    assert [row.count for row in components.read(recorded.run)] == [13]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_uvicorn_leaves_every_request_in_one_run_when_it_is_terminated(tmp_path, capsys, workers):
+    (tmp_path / "app.py").write_text(APP)
+    with serving(uvicorn("app:app", workers), tmp_path, workers, OTEL_ML_OUT_DIR="run") as server:
+        assert server.load(["/predict"] * 50) == [200] * 50
+        eventually(lambda: list(tmp_path.glob("run/otel/workers/*/components-*.json")))  # While it serves.
+        assert server.load(["/predict"] * 50) == [200] * 50
+        assert server.get("/predict?times=3").json() == 3
+    main(["show", str(tmp_path / "run"), "--json"])
+    assert json.loads(capsys.readouterr().out)["components"]["predict"]["count"] == 101
+    assert "otel-ml show run" in server.log
+
+
+def test_a_services_folder_stays_under_its_cap_and_keeps_its_figures(record):
+    stage = otel_ml.component("stage")(lambda: None)
+    with record(trace_interval=1, max_folder_size="1MB") as recorded:
+        for _ in range(6000):
+            stage()
+    assert sum(path.stat().st_size for path in recorded.folder.rglob("*") if path.is_file()) <= 2**20
+    assert 0 < len(recorded.spans) < 6000
+    assert [row.count for row in components.read(recorded.run)] == [6000]
