@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import math
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -85,7 +86,7 @@ class Endings:
             contain(error, "saving the record for SIGTERM")
         finally:
             self._end(None)
-        pipeline.destinations.flush_application()  # Its own handlers of exit will not run.
+        self._flush_application()
 
     def _at_exit(self) -> None:
         if self._flight is None:
@@ -101,3 +102,13 @@ class Endings:
             error = sys.exc_info()[1]
             # torch's `spawn` catches what the rank raised, and exits.
             self._end(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+            self._flush_application()
+
+    def _flush_application(self) -> None:
+        """Its providers' own handlers of exit will not run."""
+        from otel_ml.telemetry.destinations import EXIT_SECONDS
+
+        flush = self._run.recorder.pipeline.destinations.flush_application
+        with suppress(RuntimeError):  # No thread can start while the interpreter exits.
+            (thread := threading.Thread(target=flush, name="otel-ml flush", daemon=True)).start()
+            thread.join(EXIT_SECONDS)

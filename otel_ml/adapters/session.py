@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from otel_ml import _faults
+from otel_ml.adapters import children
 from otel_ml.adapters.endings import Endings
 from otel_ml.adapters.hints import hints
 from otel_ml.adapters.registry import ADAPTERS, ALIASES, Adapters
@@ -203,10 +204,16 @@ def _end(error: BaseException | None) -> None:
         if session is None:
             return
         endings = session._endings
-        actions = partial(endings.record, error), session._adapters.stop, session._run.close
+        actions = (
+            partial(endings.record, error),
+            session._adapters.stop,
+            session._run.close,
+            partial(children.finish_for_them, session._options),
+            partial(share.announce, None),
+        )
         try:
             with postponed():
-                for action in (*actions, partial(share.announce, None)):
+                for action in actions:
                     try:
                         action()
                     except Exception as ours:
@@ -273,6 +280,14 @@ def _start(session: Session) -> None:
     share.announce(session._options.origin, session._options.settings.out_dir)
     session._adapters.start()
     session._endings.start()
+    children.invite()
+
+
+def follow(options: Options) -> None:
+    """Record in a child process, as its parent does."""
+    session = Session(options)
+    session._owner = False
+    _start(session)
 
 
 def _after_fork() -> None:
@@ -285,9 +300,7 @@ def _after_fork() -> None:
         try:
             parent._endings.stop(forked=True)
             parent._adapters.stop()
-            session = Session(parent._options)
-            session._owner = False
-            _start(session)
+            follow(parent._options)
         except Exception as error:
             _faults.contain(error, "following a fork")
 

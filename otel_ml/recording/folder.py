@@ -113,11 +113,18 @@ class Folder:
 
         self.outbox.put(note_losses, items=0)
         if moving := self.outbox.wait_while_it_moves(PATIENCE):
-            self.outbox.put(self.writer.end, items=0)
+            self.outbox.put(self._end, items=0)
             moving = self.outbox.wait_while_it_moves(PATIENCE + self.writer.upload_timeout)
         if not moving:
             warn_once((self, "stuck"), f"{self.outbox.name} does not answer, so what is left is given up")
         self.outbox.close(time.monotonic())
+
+    def _end(self) -> None:
+        try:
+            self.writer.end()
+        except FileNotFoundError:  # It was deleted.
+            self.written = False
+            raise
 
     def _append(self, block: StepBlock) -> None:
         self.writer.append_steps(block)

@@ -66,7 +66,7 @@ class Share:
         """A folder that the launch has begun keeps its name, though the run may get another id."""
         if self._used is not None and self._used[0] == identity.launch:
             return self._used[1]
-        return _default_path(identity, working_directory)
+        return default_path(identity, working_directory)
 
     def _let_go(self) -> None:
         with self.lock:
@@ -128,7 +128,7 @@ def lead(origin: Origin, out_dir: str | None, working_directory: str, upload_tim
     identity = origin.settle()
     with _process.lock:
         if out_dir is None:
-            default = _process.shares[None]._default if None in _process.shares else _default_path
+            default = _process.shares[None]._default if None in _process.shares else default_path
             out_dir = default(identity, working_directory)
         writer = RunWriter.leading(out_dir, **_settings(identity), upload_timeout=upload_timeout)
         _process.writer = writer
@@ -137,7 +137,7 @@ def lead(origin: Origin, out_dir: str | None, working_directory: str, upload_tim
         return writer
 
 
-def _default_path(identity: Identity, working_directory: str) -> str:
+def default_path(identity: Identity, working_directory: str) -> str:
     return os.path.join(working_directory, DEFAULT_PARENT, identity.run_id)
 
 
