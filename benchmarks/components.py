@@ -21,7 +21,7 @@ from stock_spans import stock_provider
 
 import otel_ml
 
-ROUNDS, CALLS, STOCK_CALLS = 3, 500_000, 3000
+ROUNDS, CALLS, STOCK_CALLS = 7, 500_000, 3000
 MEMORY_CALLS = 10_000_000
 
 

@@ -94,7 +94,8 @@ def refresh_when_collected(provider: Any, tick: Callable[[], None], outbox: Outb
             each()
         return []
 
-    if (refreshers := _refreshers.setdefault(provider, fresh := [])) is fresh:
+    known, refreshers = provider in _refreshers, _refreshers.setdefault(provider, [])
+    if not known:
         provider.get_meter(names.SCOPE, __version__).create_observable_gauge(
             "ml.telemetry.refresh", [observe]
         )

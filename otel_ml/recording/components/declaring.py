@@ -63,7 +63,7 @@ def checked_buckets(value: Any, key: str = "buckets") -> tuple[float, ...]:
         raise refused(f"it is {value!r:.80}")
     bounds = []
     for bound in value:
-        if isinstance(bound, bool) or not isinstance(bound, Real) or not bound >= 0:
+        if isinstance(bound, bool) or not isinstance(bound, Real) or bound < 0 or bound != bound:
             raise refused(f"it holds {bound!r:.80}")
         bounds.append(float(bound) if bound < 1e300 else math.inf)
         if len(bounds) > MAX_BUCKETS:

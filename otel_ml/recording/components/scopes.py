@@ -149,7 +149,7 @@ def record(
 def timed(component: Component, function: Function, *, once: bool = False) -> Function:
     """With `once` it is a method, and one that is reached from another of its object's is no further call."""
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(timed(component, function.__func__))  # type: ignore[return-value]
+        return type(function)(timed(component, function.__func__))
     first = int(once or _takes_self(function))
 
     # These name only functions and classes, so that cloudpickle can send them to another process.
@@ -193,7 +193,7 @@ def timed(component: Component, function: Function, *, once: bool = False) -> Fu
 
 def batch_size(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int | None:
     """Where it is plain to see: the first argument is a list or an array, or a mapping of arrays."""
-    batch = args[0] if args else next(iter(kwargs.values()), None)
+    batch: Any = args[0] if args else next(iter(kwargs.values()), None)
     with suppress(Exception):  # The value is the user's, and so are the ways in which it can fail.
         if isinstance(batch, list):
             return len(batch)
