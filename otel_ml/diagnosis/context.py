@@ -116,5 +116,6 @@ def _stretch(block: StepBlock, steps: Ints, columns: Floats) -> Stretch:
     work = math.nan
     if counted := block.scalars.get("tokens") or block.scalars.get("batch_size"):
         work = median(counted[1][(first <= counted[0]) & (counted[0] <= last)])
-    by_phase = (dict(zip(block.phases, each, strict=True)) for each in (means, medians))
-    return Stretch(first, last, count, total, float(own[count // 2]), float(own[count // 4]), *by_phase, work)
+    usual, quick = float(own[count // 2]), float(own[count // 4])
+    mean_of, median_of = (dict(zip(block.phases, each, strict=True)) for each in (means, medians))
+    return Stretch(first, last, count, total, usual, quick, mean_of, median_of, work)

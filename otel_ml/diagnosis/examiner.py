@@ -53,6 +53,7 @@ class Examiner:
         self._waiting: list[tuple[int, int, int, Item]] = []
         self._arrival = itertools.count()
         self._listeners: dict[str, list[Rule]] = {}
+        self._count, self._next_review, self._unreviewed = 0, _FIRST_REVIEW, 0
         self._start(list(rulebook.rules))
 
     def add(self, item: Item) -> None:
@@ -129,7 +130,6 @@ class Examiner:
         self.failed[key] = f"{type(error).__name__}: {str(error)[:500]} ({where})"
 
     def _start(self, kinds: list[type[Rule]]) -> None:
-        self._count, self._next_review, self._unreviewed = 0, _FIRST_REVIEW, 0
         self.rules.update({kind.id: rule for kind in kinds if (rule := self.make(kind)) is not None})
         self._listen()
 
@@ -149,6 +149,7 @@ class Examiner:
             kept = self._retired.setdefault(rule.id, [])
             kept += list(rule.findings.values())[: MAX_FINDINGS - len(kept)]
         self.context.begin(resumed)
+        self._count, self._next_review = 0, _FIRST_REVIEW
         self._start([type(rule) for rule in ending])
 
     def _release(self, step: int, place: int) -> None:

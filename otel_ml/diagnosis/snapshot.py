@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,5 +97,6 @@ class Snapshot(Mapping[str, Statistics]):
         """Each gradient's root mean square, without its zeros: most of an embedding's is zero."""
         rows = self.table[self.layout.gradients]
         count, _, _, mean, std, l2, zeros, _, _ = rows.T
-        sizes: Any = l2 / np.sqrt(np.maximum(count - zeros, 1))
-        return np.where(np.isnan(sizes), np.hypot(mean, std), sizes)
+        sizes = l2 / np.sqrt(np.maximum(count - zeros, 1))
+        known: Floats = np.where(np.isnan(sizes), np.hypot(mean, std), sizes)
+        return known

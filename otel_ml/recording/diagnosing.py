@@ -60,13 +60,12 @@ class Diagnosing:
                     self._add_tensors(step)
             examiner.take(block)
             for finding in self._news():
-                rows = np.flatnonzero(block.steps == finding.step) if finding.mode == mode else ()
-                if len(rows):
-                    steps = list(steps)
-                    if isinstance(marked := steps[rows[0]], bytes):
-                        marked = steps[rows[0]] = unpack(marked, mode)
-                        notable.append(marked)
-                self._announce(finding, marked if len(rows) else None)  # type: ignore[arg-type]
+                rows = np.flatnonzero(block.steps == finding.step).tolist() if finding.mode == mode else []
+                marked = steps[rows[0]] if rows else None
+                if isinstance(marked, bytes):
+                    notable.append(marked := unpack(marked, mode))
+                    steps = [*steps[: rows[0]], marked, *steps[rows[0] + 1 :]]
+                self._announce(finding, marked)
         except Exception as error:
             contain(error, "diagnosing")
         self._spent += time.thread_time_ns() - started

@@ -49,7 +49,7 @@ class UnitsRule(BuiltIn):
 
     def is_beyond_doubt(self, module: Module) -> bool:
         """Whether the last look of a run is enough, with no second."""
-        return module["rows"] >= 16 and max(module.get("dead", 0), module.get("saturated", 0)) >= 0.99
+        return bool(module["rows"] >= 16 and max(module.get("dead", 0), module.get("saturated", 0)) >= 0.99)
 
 
 def named(name: str, module: Module) -> str:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _WHOLE = ""  # No phase has this name.
 _SETTLING_STEPS, _SHORTEST_PART, _MOST_PARTS, _MOST_PHASES = 2, 4, 12, 16
+_NOISE = 0.4  # Of the time that other programs take, so much may fall on one rank by chance.
 _ADVICE = {
     DATA: "Look at that rank's storage and its share of the data.",
     "other": "The time is in the loop's own code: look for work that only that rank does, such as logging.",
@@ -40,11 +41,14 @@ class Straggler(BuiltIn):
 
     def __init__(self) -> None:
         self.times: dict[str, Sample] = {_WHOLE: Sample(2048)}
+        self.spent = self.kept_waiting = 0.0
 
     def on_steps(self, block: StepBlock) -> None:
         if block.mode is not ModeKeys.TRAIN or not self.context.compared or not block.durations.any():
             return
-        whole = self.times[_WHOLE]
+        whole, total = self.times[_WHOLE], float(block.durations.sum())
+        self.spent += total
+        self.kept_waiting += total * (1 - self.context.own_share)
         for phase in block.phases:
             if phase not in self.times and len(self.times) < _MOST_PHASES:
                 self.times[phase] = whole.zeros_like()
@@ -70,8 +74,11 @@ class Straggler(BuiltIn):
         own = whole - sum(times.pop(phase, 0) for phase in (waits, CHECKPOINT))
         usual = np.sort(own, axis=0)[(len(ranks) - 1) // 2]
         parts = np.array_split(np.arange(len(steps)), min(len(steps) // _SHORTEST_PART, _MOST_PARTS))
-        found = {rank: self._late_rows(own[rank] - usual, whole[rank], parts) for rank in range(len(ranks))}
-        lost = {rank: float((own[rank] - usual)[rows].sum()) for rank, rows in found.items() if len(rows)}
+        contention = max(each.kept_waiting / max(each.spent, 1) for each in ranks.values())
+        found = [
+            self._late_rows(own[rank] - usual, whole[rank], parts, contention) for rank in range(len(ranks))
+        ]
+        lost = {rank: float((own[rank] - usual)[rows].sum()) for rank, rows in enumerate(found) if len(rows)}
         if not lost:
             return
         order = sorted(lost, key=lambda rank: -lost[rank])
@@ -101,18 +108,25 @@ class Straggler(BuiltIn):
         sample = self.times.get(phase)
         return np.zeros(len(steps)) if sample is None else np.interp(steps, sample.steps, sample.values)
 
-    def _late_rows(self, excess: Floats, whole: Floats, parts: list[Ints]) -> Ints:
-        """The longest run of parts in which it was late, if that is more than a mishap."""
+    def _late_rows(self, excess: Floats, whole: Floats, parts: list[Ints], contention: float) -> Ints:
+        """All, if it was late throughout. Or else the longest run of parts in which it was plainly late."""
+
+        def is_late(rows: Ints, share: float) -> bool:
+            return bool(excess[rows].mean() >= max(self.step_seconds, share * whole[rows].mean()))
+
+        everything = np.concatenate(parts)
+        if is_late(everything, self.share) and all(is_late(part, self.share / 2) for part in parts):
+            return everything
+        # Ranks on a busy machine take turns at being late, for seconds on end.
         best: list[Ints] = []
         run: list[Ints] = []
         for part in parts:
-            late = excess[part].mean() >= max(self.step_seconds, self.share * whole[part].mean())
-            run = [*run, part] if late else []
+            run = [*run, part] if is_late(part, self.share + _NOISE * contention) else []
             best = max(best, run, key=len)
-        rows = np.concatenate([np.empty(0, np.int64), *best])
+        if len(best) < max(2, len(parts) // 4):
+            return everything[:0]
+        rows = np.concatenate(best)
         late_by = excess[rows]
-        # Ranks on a busy machine take turns at being late. A straggler is hardly ever early.
-        one_sided = -late_by[late_by < 0].sum() < 0.1 * late_by.sum()
-        if len(best) < max(2, len(parts) // 4) or not one_sided:
+        if -late_by[late_by < 0].sum() > 0.1 * late_by.sum():
             return rows[:0]
         return rows[(late_by >= 0.7 * late_by.mean()).argmax() :]
