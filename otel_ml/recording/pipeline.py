@@ -24,6 +24,7 @@ from otel_ml.recording.report import Outcome, Tally
 from otel_ml.recording.settling import settle
 from otel_ml.recording.vitals import Vitals
 from otel_ml.store.incidents import Incidents
+from otel_ml.store.launch import server_master
 from otel_ml.store.notes import Note
 from otel_ml.store.table import StepBlock
 from otel_ml.telemetry.aggregation import Example, Examples
@@ -126,7 +127,7 @@ class Pipeline:
     def send(self) -> None:
         self.diagnosing.tick()
         recorder = self._recorder
-        if (activity := recorder.program.activity() or recorder.components.activity()) is not None:
+        if (activity := recorder.components.activity(recorder.program.activity())) is not None:
             self._send(activity)
 
     def close(self) -> None:
@@ -141,7 +142,8 @@ class Pipeline:
             self.destinations.close()
         if self.folder is not None:
             self.folder.close(self.dropped)
-        if self._recorded and self._identity.first and not self._settings.quiet:
+        speaks = self._identity.first or server_master() is not None  # Its master may know nothing of us.
+        if self._recorded and speaks and not self._settings.quiet:
             outcome = Outcome(self.ended_on, *self.destinations.deliveries(), self.dropped())
             outcome = outcome._replace(incidents=self.incidents.lines())
             outcome = outcome._replace(components=self._recorder.components.stats())
