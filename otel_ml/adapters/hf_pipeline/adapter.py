@@ -27,11 +27,8 @@ class Serving:
     def __init__(self, pipeline: Any, size: int | None) -> None:
         self.pipeline, self.size = pipeline, size
         self.stream = Stream(_component(type(pipeline).__name__), None, size, pipeline)
-        self.lazy = self.over = False
-
-    def close(self) -> None:
-        self.over = True
-        self.stream.close()
+        self.lazy = False
+        self.ended_by: type[BaseException] | None = None
 
 
 # The call that the code is in, and whether it is in one of that call's stages.
@@ -53,7 +50,7 @@ class PipelineAdapter(Adapter):
             self.missing("PipelineIterator", "the stages of a lazy input are not timed")
             return
         turns = Hooks(self.patches, self.lazy_calls.__contains__, self._choose_turn)
-        turns.add(self.iterator_class, ("__next__",))
+        turns.add(self.iterator_class, ("__iter__", "__next__"))
         self.patches.on_undo(self._close_lazy_calls)
 
     def _choose(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> Guard | None:
@@ -76,9 +73,12 @@ class PipelineAdapter(Adapter):
         serving = self.lazy_calls.get(args[0])
         if serving is None or _place.get()[0] is serving:
             return None
-        if serving.over:  # The iterator of a dataset can be gone through again.
+        if serving.ended_by is not None:
+            if serving.ended_by is StopIteration and method == "__next__":
+                return None
+            # The program goes on after a bad input, or goes through a dataset again.
             serving = self.lazy_calls[args[0]] = Serving(serving.pipeline, serving.size)
-        return _Turn(serving)
+        return _Turn(serving, yields=method == "__next__")
 
     def _name(self, stage: str, pipeline: Any, call: Call) -> str:
         """Where one component uses several kinds of pipeline, the later ones' stages say whose they are."""
@@ -89,7 +89,7 @@ class PipelineAdapter(Adapter):
 
     def _close_lazy_calls(self) -> None:
         for serving in list(self.lazy_calls.values()):
-            serving.close()
+            serving.stream.close()
 
 
 class _Calling(Guard):
@@ -109,23 +109,24 @@ class _Calling(Guard):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         if self._ends:
-            self._serving.close()
+            self._serving.stream.close()
 
 
 class _Turn(Guard):
-    """Around one `next` of a lazy call's iterator."""
+    """Around one `iter` or `next` of a lazy call's iterator."""
 
-    def __init__(self, serving: Serving) -> None:
+    def __init__(self, serving: Serving, yields: bool) -> None:
         super().__init__(_place, (serving, False), serving.stream)
-        self._serving = serving
+        self._serving, self._yields = serving, yields
 
     def returned(self, result: Any) -> Any:
-        self._serving.stream.yielded()
+        if self._yields:
+            self._serving.stream.yielded()
         return result
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self._serving.over = error[1] is not None
+        self._serving.ended_by = error[0]
 
 
 def _rows(inputs: Any) -> int | None:

@@ -75,11 +75,12 @@ def _choose(method: str, args: list[Any], kwargs: dict[str, Any]) -> Guard | Non
         roster = Roster(stages)
         hook_stages(stages)
     name, size = names.get(path) or type(estimator).__name__, batch_size(tuple(args[1:2]), kwargs)
+    inner = Scope(estimator, path, names, roster, mode)
     if outer.log is None:
-        block = Block(_component(name), mode, size, estimator)
-        return Guard(scope, Scope(estimator, path, names, roster, mode), block)
-    outer.log.append(entry := Entry(name, mode, size))
-    return Guard(scope, Scope(estimator, path, names, roster, mode, entry.inside), entry)
+        return Guard(scope, inner, Block(_component(name), mode, size, estimator))
+    entry = Entry(name, mode, size, estimator if outer.has_marks else None)
+    outer.log.append(entry)
+    return Guard(scope, inner._replace(log=entry.inside, has_marks=outer.has_marks), entry)
 
 
 def _as_outermost(composite: Any, outer: Scope) -> tuple[Path, Any]:

@@ -49,6 +49,7 @@ class Scope(NamedTuple):
     roster: Roster = NO_STAGES
     mode: str | None = None  # None leaves it to whatever encloses the call.
     log: list[Entry] | None = None  # Only in a worker process, where calls are noted down and sent back.
+    has_marks: bool = False  # Likewise only there: the program has components of its own.
 
 
 _OUTSIDE = Scope()

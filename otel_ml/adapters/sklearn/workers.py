@@ -7,6 +7,7 @@ that asked for the work, so its statistics are whole when `fit` returns, whateve
 from __future__ import annotations
 
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,7 +19,7 @@ from otel_ml.adapters.base import Patches
 from otel_ml.adapters.sklearn import composites, private
 from otel_ml.adapters.sklearn.scopes import Roster, Scope, scope
 from otel_ml.adapters.stages.guards import Guard, Guarded
-from otel_ml.recording.components import Call, Carried, Component, current, record
+from otel_ml.recording.components import Block, Call, Carried, Component, current, record
 from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import EVAL
 
@@ -31,18 +32,28 @@ Stages = list[tuple[str, Any]]
 class Entry:
     """A call in a worker process, and the block that times it. The clock is the whole machine's."""
 
-    def __init__(self, name: str, mode: str | None, size: int | None) -> None:
+    def __init__(self, name: str, mode: str | None, size: int | None, estimator: object) -> None:
         self.name, self.mode, self.size = name, mode, size
         self.start = self.end = 0
         self.error: str | None = None
         self.inside: list[Entry] = []
+        # The program's own components count in the worker. In this uncounted call they get its pipeline
+        # and mode, and a stage's marked class does not count a second time.
+        self._block = (
+            None if estimator is None else Block(Component(name, histogram=None), mode, size, estimator)
+        )
 
     def __enter__(self) -> None:
+        if self._block is not None:
+            self._block.__enter__()
         self.start = now()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.end = now()
         self.error = type(error).__name__ if isinstance(error, Exception) else None
+        block, self._block = self._block, None
+        if block is not None:
+            block.__exit__(kind, error, traceback)
 
 
 class Tasks(Guard):
@@ -101,6 +112,7 @@ class _Task(Guarded):
         Tasks.by_ticket[tasks.ticket] = tasks
         # The enclosing estimator stays here. All that matters there is whether there is one.
         bare = Scope(None if inner.estimator is None else True, inner.path, inner.names, mode=inner.mode)
+        bare = bare._replace(has_marks="otel_ml.recording.components.marker" in sys.modules)
         return _in_worker, (self._function, tasks.ticket, bare, self._stages)
 
 
