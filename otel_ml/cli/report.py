@@ -41,7 +41,7 @@ def _report(arguments: argparse.Namespace) -> int:
     # Opened first, so that a path which cannot be written does not cost the wait.
     with target.single_file(name) as file:
         progress = Progress("Reading", _WORK)
-        report = page.render(contents, plotly, progress.part(_WORK))
+        report = page.render(contents, plotly, None, progress.part(_WORK))
         progress.close()
         file.write(report.html.encode())
     if not target.is_stream:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,10 @@ import numpy as np
 from otel_ml.cli.bins import Floats, bins
 from otel_ml.cli.comparing import noise
 from otel_ml.cli.comparing.noise import Pair, Times
-from otel_ml.cli.contents import Contents
+from otel_ml.cli.contents import OTHER, Contents
 from otel_ml.collections import ModeKeys
 from otel_ml.store import components
+from otel_ml.store.notes import LOAD
 from otel_ml.store.table import Ints, StepBlock
 from otel_ml.tensors import Summary
 
@@ -58,14 +59,20 @@ class Steps(NamedTuple):
     workers: tuple[str, str]
 
 
+class _Paced(NamedTuple):
+    worker: str
+    table: StepBlock
+    own_share: float
+
+
 def of_steps(first: Contents, second: Contents) -> Iterator[Steps]:
     for mode in (mode for mode in first.modes if mode in second.modes):
-        (worker_before, before), (worker_after, after) = _busiest(first, mode), _busiest(second, mode)
-        if len(before.steps) and len(after.steps):
-            yield Steps(*_of_tables(before, after), (worker_before, worker_after))
+        before, after = _busiest(first, mode), _busiest(second, mode)
+        if len(before.table.steps) and len(after.table.steps):
+            yield Steps(*_of_tables(before, after), (before.worker, after.worker))
 
 
-def _busiest(contents: Contents, mode: ModeKeys) -> tuple[str, StepBlock]:
+def _busiest(contents: Contents, mode: ModeKeys) -> _Paced:
     """The others wait for it, so its phases are those that set the pace."""
 
     def own_work(worker: str) -> float:
@@ -74,7 +81,17 @@ def _busiest(contents: Contents, mode: ModeKeys) -> tuple[str, StepBlock]:
         return Times.of(busy).mean if len(busy) else -1
 
     worker = max(contents.workers, key=own_work) if len(contents.workers) > 1 else contents.workers[0]
-    return worker, contents.table(mode, worker)
+    table = contents.table(mode, worker)
+    return _Paced(worker, table, _own_share(contents, worker, table))
+
+
+def _own_share(contents: Contents, worker: str, table: StepBlock) -> float:
+    """How much of those steps' time other programs left to the worker. Each note holds until the next."""
+    noted = [(note.time, note.data.get("own_share")) for note in contents.run.notes(LOAD, worker)]
+    valid = sorted((time, share) for time, share in noted if isinstance(share, float) and 0 < share <= 1)
+    shares = np.array([1.0, *(share for _, share in valid)])
+    of_each_step = shares[np.searchsorted([time for time, _ in valid], table.starts, side="right")]
+    return float(np.average(of_each_step, weights=table.durations.clip(1))) if len(table.steps) else 1.0
 
 
 def _warm(nanoseconds: Ints) -> Floats:
@@ -83,19 +100,29 @@ def _warm(nanoseconds: Ints) -> Floats:
     return nanoseconds[skipped:].clip(0) / 1e9
 
 
-def _of_tables(before: StepBlock, after: StepBlock) -> tuple[Change, list[Change]]:
-    mode, tables = before.mode.name.lower(), (before, after)
-    names = sorted({*before.phases, *after.phases}, key=[*after.phases, *before.phases].index)
+def _of_tables(before: _Paced, after: _Paced) -> tuple[Change, list[Change]]:
+    mode, tables = before.table.mode.name.lower(), (before.table, after.table)
+    names = sorted({**after.table.phases, **before.table.phases}, key=lambda name: name == OTHER)
     spent = {name: [_warm(t.phases.get(name, np.zeros_like(t.durations))) for t in tables] for name in names}
     whole = [_warm(table.durations) for table in tables]
     means = [float(times.mean()) for times in whole]
     if min(map(len, whole)) < noise.FEWEST_SAMPLES:
         return Change(mode, "step", *means, None), []
-    pairs = {name: Pair(*map(Times.of, times)) for name, times in spent.items()}
+
+    def paired(times: Sequence[Floats]) -> Pair:
+        return Pair(
+            *(Times.of(own, own_share=run.own_share) for own, run in zip(times, (before, after), strict=True))
+        )
+
+    pairs = {name: paired(times) for name, times in spent.items()}
     phases = []
     for name, times in spent.items():
         others = [pair for other, pair in pairs.items() if other != name]
-        added = noise.change(pairs[name], others) or _of_a_rare_phase(*times, others)
+        added = noise.change(pairs[name], others)
+        # A rare phase, such as a checkpoint, is judged by the steps that have it, and spread over all.
+        ran = [own[own > 0] for own in times]
+        if not added and min(map(len, ran)) >= 2 and (often := len(ran[1]) / len(times[1])) < 0.5:
+            added = noise.change(paired(ran), others) * often
         each = [
             float(own.mean()) if name in table.phases else None
             for own, table in zip(times, tables, strict=True)
@@ -105,14 +132,6 @@ def _of_tables(before: StepBlock, after: StepBlock) -> tuple[Change, list[Change
     # Time that only moved from one phase to another is no change of the step.
     added = _worth_acting_on(sum(phase.added or 0 for phase in phases), means[0])
     return Change(mode, "step", *means, added), phases
-
-
-def _of_a_rare_phase(before: Floats, after: Floats, others: list[Pair]) -> float:
-    """One such as a checkpoint is judged by the steps that have it, and then spread over all of them."""
-    ran = before[before > 0], after[after > 0]
-    if not 2 <= len(ran[1]) < len(after) / 2 or len(ran[0]) < 2:
-        return 0.0
-    return noise.change(Pair(*map(Times.of, ran)), others) * len(ran[1]) / len(after)
 
 
 def _worth_acting_on(added: float, whole: float) -> float:

@@ -18,6 +18,8 @@ from otel_ml.cli.reporting import (
     facts,
     histories,
     markup,
+    memory,
+    mishaps,
     ranks,
     scalars,
     tensors,
@@ -26,6 +28,7 @@ from otel_ml.cli.reporting import (
 )
 from otel_ml.cli.reporting.markup import Html, Section, tag
 from otel_ml.diagnosis.checking import check
+from otel_ml.settings import Settings
 from otel_ml.store import components as stored_components
 
 NEEDS_PLOTLY = "the charts need plotly, which is otel-ml's extra `report`: pip install plotly"
@@ -50,10 +53,15 @@ def plotly_script() -> str | None:
     return str(get_plotlyjs())
 
 
-def render(contents: Contents, plotly: str | None, progress: Callable[[float], object] = float) -> Page:
+def render(
+    contents: Contents,
+    plotly: str | None,
+    settings: Settings | None = None,
+    progress: Callable[[float], object] = float,
+) -> Page:
     """Without `plotly`, the page has its text and tables only."""
     with np.errstate(all="ignore"):  # A run that diverged holds the largest numbers there are.
-        diagnosis = check(contents.run, progress=_part(progress, 0, _CHECKED))
+        diagnosis = check(contents.run, settings=settings, progress=_part(progress, 0, _CHECKED))
         findings = diagnosis.findings
         calls, charts = stored_components.read(contents.run), scalars.read(contents)
         found = histories.read(contents, _part(progress, _CHECKED, _TENSORS_READ)) if plotly else []
@@ -64,14 +72,14 @@ def render(contents: Contents, plotly: str | None, progress: Callable[[float], o
             components.section(calls, findings),
             tensors.layers(contents, found) if plotly else None,
             tensors.distributions(contents, found, findings),
-            facts.memory(contents, findings) if plotly else None,
+            memory.section(contents, findings) if plotly else None,
             facts.settings(contents),
         ]
         tiles = facts.tiles(contents, charts, calls)
-    mishaps = facts.mishaps(contents, is_empty=not (contents.modes or calls))
-    card = verdict.card(diagnosis, mishaps, {each.name for each in found}, len(contents.workers) > 1)
+    befell = mishaps.gather(contents, is_empty=not (contents.modes or calls))
+    card = verdict.card(contents, diagnosis, befell, {each.name for each in found})
     opening = [card, tiles, None if plotly else markup.note(f"Only the tables are shown: {NEEDS_PLOTLY}")]
-    headline, _ = verdict.headline(diagnosis, mishaps)
+    headline, _ = verdict.headline(diagnosis, befell)
     return Page(headline, _fill(contents, opening, [*filter(None, sections)], plotly))
 
 

@@ -41,8 +41,8 @@ def section(contents: Contents, findings: Sequence[Finding]) -> Section | None:
         ranks = [rank for worker in contents.workers if (rank := _read(contents, mode, worker))]
         if len(ranks) > 1:
             blamed = {finding.subject for finding in findings}
-            charts = tag("div.grid", _bars(ranks), _curves(ranks, mode, blamed, findings))
-            return Section("ranks", "Ranks", [_table(ranks, mode, blamed), charts])
+            charts = tag("div.grid", _curves(ranks, mode, blamed, findings))
+            return Section("ranks", "Ranks", [_table(ranks, mode, blamed), _bars(ranks), charts])
     return None
 
 

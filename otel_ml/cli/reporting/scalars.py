@@ -21,7 +21,7 @@ TRAIN, EVAL = ModeKeys.TRAIN, ModeKeys.EVAL
 
 _ROOM = 60_000  # Points of all curves together.
 _MOST_CURVES = 300
-_UNFOLDED = 6
+_UNFOLDED = 8
 
 # The curves of each chart, by its scalar and the mode whose steps it is drawn over.
 Charts = dict[tuple[str, ModeKeys], list[Curve]]

@@ -42,12 +42,12 @@ def curve(name: str, steps: Ints, values: Floats, most: int = MOST_POINTS) -> Cu
 def lines(
     title: str,
     curves: Sequence[Curve],
-    mode: ModeKeys,
+    mode: ModeKeys | None,
     findings: Sequence[Finding] = (),
     caption: str = "",
     unit: str = "",
 ) -> markup.Html:
-    """The scale is logarithmic where a few great values would flatten the rest."""
+    """The scale is logarithmic where a few great values would flatten the rest. No `mode` means seconds."""
     values = np.concatenate([each.values for each in curves])
     values = values[np.isfinite(values)]
     positive = values[values > 0]
@@ -57,10 +57,10 @@ def lines(
         title,
         caption,
         curves=[each._asdict() for each in curves],
-        along=along(mode),
+        along=along(mode) if mode else "seconds",
         unit=unit,
         log=bool(positive.max() > _WIDE_RANGE * np.percentile(positive, 25)) if can_be_log else None,
-        marks=marks(findings, mode),
+        marks=marks(findings, mode) if mode else [],
     )
 
 

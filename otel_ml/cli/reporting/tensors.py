@@ -17,6 +17,7 @@ from otel_ml.cli.reporting.steps import along
 from otel_ml.cli.reporting.thinning import middles, stretches
 from otel_ml.collections import CollectionKeys, ModeKeys
 from otel_ml.diagnosis.finding import Finding
+from otel_ml.store.notes import UPDATES
 
 _UNSEEN = -1.0
 _MOST_CELLS, _MOST_COLUMNS = 60_000, 200
@@ -32,7 +33,7 @@ _GRADIENT_PREFIXES = ("gradient/", "gradients/")
 
 
 def layers(contents: Contents, histories: Sequence[History]) -> Section | None:
-    maps = [*filter(None, (_gradient_sizes(histories), _update_ratios(contents)))]
+    maps = [*filter(None, (_gradient_sizes(histories), _update_ratios(contents, histories)))]
     key = "A cell is the greatest of its steps: red if NaN or Inf, grey if zero. Click one to see its tensor."
     return Section("layers", "Layers", [maps, markup.note(key)]) if maps else None
 
@@ -84,10 +85,10 @@ def _gradient_sizes(histories: Sequence[History]) -> Html | None:
     )
 
 
-def _update_ratios(contents: Contents) -> Html | None:
+def _update_ratios(contents: Contents, histories: Sequence[History]) -> Html | None:
     rows: dict[str, int] = {}
     seen: list[tuple[int, NDArray[np.int32], NDArray[np.float32]]] = []
-    for note in contents.run.notes("updates"):
+    for note in contents.run.notes(UPDATES):
         ratios = note.data.get("ratios")
         if note.step is not None and isinstance(ratios, dict):
             numbers = {name: ratio for name, ratio in ratios.items() if isinstance(ratio, float)}
@@ -101,7 +102,10 @@ def _update_ratios(contents: Contents) -> Html | None:
     for step, indices, values in seen:
         cells[indices, columns[step]] = np.maximum(cells[indices, columns[step]], values)
     caption = "One update's norm over that of the weights. About 1e-3 is usual"
-    return _heat_map("Update ratio", caption, [*rows], steps, cells, ModeKeys.TRAIN, _USUAL_UPDATE_POWER)
+    in_the_model = {history.name: place for place, history in enumerate(histories)}
+    names = sorted(rows, key=lambda name: in_the_model.get(name, math.inf))
+    cells = cells[[rows[name] for name in names]]
+    return _heat_map("Update ratio", caption, names, steps, cells, ModeKeys.TRAIN, _USUAL_UPDATE_POWER)
 
 
 def _heat_map(

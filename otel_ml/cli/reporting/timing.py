@@ -33,6 +33,8 @@ def section(contents: Contents, findings: Sequence[Finding]) -> Section | None:
         total = duration(table.durations.sum(dtype=float) / 1e9)
         title = f"{counted(len(table.steps), steps.along(mode))}, {total}"
         content.append(markup.folded(title, parts) if content else parts)
+    if content and len(contents.workers) > 1:
+        content.append(markup.note("These are the times of the first worker that has any."))
     return Section("time", "Time by phase", content) if content else None
 
 

@@ -2,51 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 from otel_ml._text import counted
+from otel_ml.cli.contents import Contents
 from otel_ml.cli.reporting import markup
 from otel_ml.cli.reporting.markup import Content, Html, tag
+from otel_ml.cli.reporting.mishaps import Mishaps
 from otel_ml.diagnosis.finding import Diagnosis, Finding
 
 _MOST_FINDINGS, _MOST_NAMES = 100, 12
 
 
-def headline(diagnosis: Diagnosis, mishaps: Sequence[str]) -> tuple[str, str]:
+def headline(diagnosis: Diagnosis, mishaps: Mishaps) -> tuple[str, str]:
     """The words, and their tone."""
     if diagnosis.findings:
         return f"{counted(len(diagnosis.findings), 'problem')} found", "bad"
+    if mishaps.crashed:
+        return "The run ended in an error", "bad"
     if not diagnosis.checked:
         return "Too little was recorded to judge this run", "unsure"
-    if mishaps or diagnosis.failed:
+    if mishaps.sentences or diagnosis.failed:
         return "No rule found a problem, but not all went well", "unsure"
     return "No problem found", "good"
 
 
-def card(
-    diagnosis: Diagnosis, mishaps: Sequence[str], tensors: Container[str], several_workers: bool
-) -> Html:
+def card(contents: Contents, diagnosis: Diagnosis, mishaps: Mishaps, tensors: Container[str]) -> Html:
+    """A name among `tensors` becomes a link to its distribution."""
     words, tone = headline(diagnosis, mishaps)
-    failures = [f"The rule {rule} failed: {error}" for rule, error in diagnosis.failed.items()]
+    failures = [f"The rule {rule} raised {error}" for rule, error in diagnosis.failed.items()]
     findings = diagnosis.findings[:_MOST_FINDINGS]
     left_out = len(diagnosis.findings) - len(findings)
     return tag(
         f"div.verdict.{tone}",
         tag("h2", words),
-        (tag("p", sentence) for sentence in (*mishaps, *failures)),
-        (_finding(finding, tensors, several_workers) for finding in findings),
+        (tag("p", sentence) for sentence in (*mishaps.sentences, *failures)),
+        (_finding(contents, finding, tensors) for finding in findings),
         markup.note(f"And {left_out:,} more, which otel-ml check lists.") if left_out else None,
         _coverage(diagnosis),
     )
 
 
-def _finding(finding: Finding, tensors: Container[str], several_workers: bool) -> Html:
+def _finding(contents: Contents, finding: Finding, tensors: Container[str]) -> Html:
     def named(subject: str) -> Html:
         name = tag("code", subject)
         return tag("a", name, href="#tensors", data_tensor=subject) if subject in tensors else name
 
-    where = [f"{finding.mode} step {finding.step:,}"] if finding.step >= 0 else []
-    if several_workers and finding.worker != finding.subject:
+    where = [f"{finding.mode} step {finding.step:,}"] if contents.modes else []
+    if len(contents.workers) > 1 and finding.worker != finding.subject:
         where.append(counted(len(finding.workers), "worker") if len(finding.workers) > 1 else finding.worker)
     others = [subject for subject in finding.subjects if subject != finding.subject]
     also: list[Content] = [(" ", named(subject)) for subject in others[:_MOST_NAMES]]

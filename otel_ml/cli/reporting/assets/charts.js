@@ -29,7 +29,7 @@ function lines(figure, { curves, along, unit, log, marks }) {
   function draw() {
     return plot(target, [...curves.flatMap(traces), ...(bad.length ? [notFinite(bad)] : [])], {
       xaxis: stepAxis(along, steps),
-      yaxis: axis({ type: log ? "log" : "linear", ticksuffix: unit, minorloglabels: "complete", nticks: 6 }),
+      yaxis: log ? logAxis(curves.flatMap((curve) => [...curve.values]), unit) : axis({ ticksuffix: unit, nticks: 6, rangemode: unit ? "tozero" : "normal" }),
       showlegend: curves.length > 1 || bad.length > 0,
       ...TOP_EDGE(),
       ...marked(marks, [steps[0], steps.at(-1)]),
@@ -60,7 +60,7 @@ function stack(figure, { steps, phases, along, unit, top, marks }) {
 
 /** Phases on top of one another, in a bar for each name. */
 function bars(figure, { names, phases, unit }) {
-  const target = element(figure, "div", { className: "plot" });
+  const target = element(figure, "div", { className: "plot", style: `height: ${Math.min(32 * names.length + 100, 480)}px` });
   const rows = names.map((_, row) => row);
   const trace = ({ name, values, shade }) => ({
     type: "bar", orientation: "h", y: rows, x: values, name: shortened(name, 24), marker: { color: phaseColour(shade) },
@@ -73,7 +73,7 @@ function bars(figure, { names, phases, unit }) {
       hovermode: "closest",
       showlegend: true,
       xaxis: axis({ ticksuffix: unit }),
-      yaxis: namedRows(names, Math.ceil(rows.length / 12), 24),
+      yaxis: namedRows(names, Math.ceil(rows.length / 20), 24),
     });
 }
 
@@ -97,11 +97,11 @@ function heat(figure, { names, tensors, steps, cells, along, centre }) {
     const flat = (color, test) => ({ ...shared, z: grid((size) => (test(size) ? 1 : null)), colorscale: [[0, color], [1, color]], showscale: false });
     const sizes = {
       ...shared, zmin, zmax, z: grid((size) => (shown(size) ? Math.log10(size) : null)),
-      colorscale: centre === null ? "Viridis" : [[0, "#2a5caa"], [0.5, isDark() ? "#b9c0c9" : "#eef0f2"], [1, "#c76a00"]],
+      colorscale: centre === null ? "Viridis" : [[0, colour(0)], [0.5, isDark() ? "#2c323c" : "#eef0f2"], [1, colour(1)]],
       colorbar: { thickness: 10, outlinewidth: 0, xpad: 4, tickvals: decades, ticktext: decades.map((power) => `1e${power}`) },
     };
     const letters = Math.min(Math.floor(target.clientWidth / 20), 44);
-    await plot(target, [sizes, flat(isDark() ? "#000" : "#8b93a0", (size) => size === 0), flat(styled("bad"), (size) => !Number.isFinite(size))], {
+    await plot(target, [sizes, flat("#8b93a0", (size) => size === 0), flat(styled("bad"), (size) => !Number.isFinite(size))], {
       hovermode: "closest",
       xaxis: stepAxis(along, steps),
       yaxis: namedRows(names, every, letters),
@@ -123,7 +123,7 @@ function spreads(figure, { names, quantiles, unit }) {
   return () =>
     plot(target, [{ ...boxes, line: { color: colour(0), width: 1.5 } }, dots("p99", p99, "diamond", colour(1)), dots("slowest", most, "circle-open", styled("muted"))], {
       hovermode: "closest",
-      xaxis: axis({ type: "log", ticksuffix: unit, minorloglabels: "complete", nticks: 8 }),
+      xaxis: logAxis(quantiles.flat(), unit),
       yaxis: namedRows(names, 1, Math.floor(target.clientWidth / 20)),
     });
 }

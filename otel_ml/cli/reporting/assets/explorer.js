@@ -46,8 +46,7 @@ function explorer(figure, { tensors, first }) {
     title.textContent = tensor.name;
     about.textContent = tensor.about;
     slider.max = tensor.steps.length - 1;
-    const bad = column("NaN or Inf").findIndex((count) => count > 0);
-    slider.value = bad < 0 ? slider.max : bad;
+    slider.value = tensor.counts.length ? column("min").findLastIndex(Number.isFinite) : slider.max;
     for (const button of list.children) button.ariaPressed = button.textContent === tensor.name;
   }
 
@@ -81,9 +80,10 @@ function explorer(figure, { tensors, first }) {
     when.textContent = `Step ${tensor.steps[row].toLocaleString("en")}`;
     facts.textContent = told.map((key) => `${key} ${formatted(figureOf(key, row))}`).join(" · ");
     const bins = tensor.counts.length / tensor.steps.length;
+    const low = figureOf("min", row);
+    histogram.style.visibility = Number.isFinite(low) ? "" : "hidden";
     histogram.hidden = !bins;
     if (!bins) return;
-    const low = figureOf("min", row);
     const width = (figureOf("max", row) - low) / bins;
     // A count is kept as the square root of its share of the greatest, so that thin tails survive in one byte.
     const y = Array.from(tensor.counts.subarray(row * bins, (row + 1) * bins), (root) => root ** 2);

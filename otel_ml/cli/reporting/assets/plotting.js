@@ -59,6 +59,13 @@ function axis(settings) {
   return { gridcolor: line, linecolor: line, zeroline: false, automargin: true, exponentformat: "e", ...settings };
 }
 
+/** plotly labels 2 and 5 between the powers of ten, which is too many over a wide range. */
+function logAxis(values, unit) {
+  const powers = values.filter((value) => value > 0 && Number.isFinite(value)).map(Math.log10).sort((a, b) => a - b);
+  const decades = powers.at(-1) - powers[0];
+  return axis({ type: "log", ticksuffix: unit, minorloglabels: "complete", dtick: decades > 2.2 ? Math.ceil(decades / 6) : undefined });
+}
+
 function stepAxis(title, steps) {
   const few = steps.at(-1) - steps[0] < 8;
   const ticks = { exponentformat: "none", separatethousands: true, hoverformat: ",d", dtick: few ? 1 : undefined };
