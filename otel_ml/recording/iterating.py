@@ -60,9 +60,11 @@ class Turns(Generic[Batch]):
         step = self._step
         if step is None:
             return
-        step.fetching, counts = False, kind not in (StopIteration, StopAsyncIteration)
+        counts = kind not in (StopIteration, StopAsyncIteration)
         try:
-            if counts and step.run.recorder.lane(step.mode).number(step):
+            due = counts and step.run.recorder.lane(step.mode).number(step)
+            step.fetching = False
+            if due:
                 step.run.look_before(step)
             if counts and step.run.profiling.alert():
                 step.run.profiling.step_begins(step)

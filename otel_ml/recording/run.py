@@ -142,7 +142,7 @@ class Run:
         if step.loop is not None:
             step.loop.flush()
             step.loop = None
-        if not counts:
+        if not counts or step.fetching:
             self.recorder.salvage(step)
             return
         if outer is not None:
