@@ -39,11 +39,13 @@ SHAPES = {
 }
 
 
-def counting_proxy(endpoint, sizes):
+def counting_proxy(endpoint, sizes, sent=None):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             sizes[self.path] += len(body)
+            if sent is not None:
+                sent.append((self.path, body))
             answer = requests.post(
                 endpoint + self.path, body, headers={"Content-Type": "application/x-protobuf"}
             )

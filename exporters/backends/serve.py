@@ -102,13 +102,15 @@ def jaeger_ui(ports: Mapping[str, int]) -> contextlib.AbstractContextManager[sub
 
 
 @contextlib.contextmanager
-def backends(ports: Mapping[str, int]) -> Iterator[list[subprocess.Popen[bytes]]]:
+def backends(
+    ports: Mapping[str, int], config: str = "collector.yaml"
+) -> Iterator[list[subprocess.Popen[bytes]]]:
     for name, port in ports.items():
         try:
             socket.create_server(("127.0.0.1", port)).close()
         except (OSError, OverflowError):
             raise Failure(f"port {port} cannot be used: stop what has it, or set {name}") from None
-    jaeger, collector = ([JAEGER, "--config", HERE / name] for name in ("jaeger.yaml", "collector.yaml"))
+    jaeger, collector = ([JAEGER, "--config", HERE / name] for name in ("jaeger.yaml", config))
     with (
         prometheus(ports["PROMETHEUS_PORT"]) as first,
         server(jaeger, ports, ports["JAEGER_HTTP_PORT"]) as second,

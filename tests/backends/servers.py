@@ -72,13 +72,20 @@ def _spans(trace):
 
 
 @contextlib.contextmanager
-def stack():
+def stack(collector="collector.yaml"):
     program("jaeger", "jaeger"), program("prometheus", "prometheus")
     ports = dict(zip(serve.PORTS, free_ports(len(serve.PORTS)), strict=True))
-    with serve.backends(ports):
+    with serve.backends(ports, collector) as processes:
         http, grpc = (f"http://127.0.0.1:{ports[f'COLLECTOR_{p}_PORT']}" for p in ("HTTP", "GRPC"))
         prometheus = Prometheus(ports["PROMETHEUS_PORT"])
-        yield SimpleNamespace(jaeger=Jaeger(ports), prometheus=prometheus, http=http, grpc=grpc, ports=ports)
+        yield SimpleNamespace(
+            jaeger=Jaeger(ports),
+            prometheus=prometheus,
+            http=http,
+            grpc=grpc,
+            ports=ports,
+            processes=processes,
+        )
 
 
 @contextlib.contextmanager
