@@ -7,14 +7,14 @@ import argparse
 from pathlib import Path
 
 from .cases import HALVES
-from .recording import BUSY, WAITING, record_half
+from .recording import GROUPS, record_half
 from .scoring import score
 
 parser = argparse.ArgumentParser("python -m benchmarks.accuracy", description=__doc__)
 parser.add_argument("command", choices=["record", "score"])
 parser.add_argument("half", choices=HALVES)
 parser.add_argument("folder", type=Path, help="each half has a folder in it")
-parser.add_argument("--groups", nargs="+", choices=BUSY + WAITING, default=BUSY + WAITING, help="to record")
+parser.add_argument("--groups", nargs="+", choices=GROUPS, default=GROUPS, help="to record")
 parser.add_argument("--only", default="", help="record the cases whose names hold this")
 parser.add_argument("--explain", action="store_true", help="show the findings of each run that scored badly")
 options = parser.parse_args()

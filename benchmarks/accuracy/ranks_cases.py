@@ -13,7 +13,7 @@ from .torch_training import Training
 
 def _training(kind, draw, steps):
     training = Training(draw, kind, steps=steps)
-    training.model = torch.nn.parallel.DistributedDataParallel(training.net, broadcast_buffers=False)
+    training.model = torch.nn.parallel.DistributedDataParallel(training.net)
     training.validates = False
     torch.manual_seed(draw.getrandbits(32) + distributed.get_rank())
     return training

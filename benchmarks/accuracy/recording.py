@@ -10,8 +10,7 @@ from pathlib import Path
 
 from . import cases
 
-BUSY = ("torch", "keras", "tabular")  # One after another,
-WAITING = ("memory", "ranks")  # and meanwhile these, which mostly sleep.
+GROUPS = ("torch", "keras", "tabular", "memory", "ranks")
 QUIET = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
 QUIET |= {"TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": ""}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -26,11 +25,13 @@ def record_half(half, root, groups, only):
             ours = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
             return subprocess.Popen(command, env=ours | QUIET | variables, cwd=Path(__file__).parents[2])
 
-        waiting = [start("memory")] if "memory" in groups else []
-        for rank in "01" if "ranks" in groups else "":
-            waiting.append(start("ranks", RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", **LOOPBACK))
-        statuses = [start(group).wait() for group in BUSY if group in groups]
-        return any(statuses + [each.wait() for each in waiting])
+        waiting = [start("memory")] if "memory" in groups else []  # It mostly sleeps.
+        statuses = [start(group).wait() for group in groups if group not in ("memory", "ranks")]
+        statuses += [each.wait() for each in waiting]
+        if "ranks" in groups:  # Alone, or the rank that shares its core would really be a straggler.
+            ranks = [start("ranks", RANK=n, LOCAL_RANK=n, WORLD_SIZE="2", **LOOPBACK) for n in "01"]
+            statuses += [each.wait() for each in ranks]
+        return any(statuses)
 
 
 def record_group(half, group, root, only, meeting_place):
