@@ -10,7 +10,7 @@ import sys
 import textwrap
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from otel_ml._faults import printable
 from otel_ml._text import counted
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 _VARIABLES = ("OTEL_ML_RULES", "OTEL_ML_CUSTOM_RULES", "OTEL_ML_CONFIG")
 _POLL_SECONDS = 1.0
-_QUICK_SECONDS = 0.5  # A check that is over by then needs no bar.
 _PARTS = 1000
 
 _EXAMPLES = """\
@@ -54,6 +53,11 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--follow", action="store_true", help="print findings as they come, until the run ends"
     )
+    add_rule_arguments(parser)
+    parser.set_defaults(handler=_check)
+
+
+def add_rule_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--rules", action="append", default=[], metavar="KEY=VALUE", help="set thresholds, or turn rules off")
     add(
@@ -64,17 +68,19 @@ def register(subparsers: Any) -> None:
         help="a file or module of your own rules",
     )
     add("--config", metavar="FILE", help="a config file, for its `rules` and `custom_rules`")
-    parser.set_defaults(handler=_check)
 
 
 def _check(arguments: argparse.Namespace) -> int:
     from otel_ml.diagnosis.checking import Checker
+    from otel_ml.store.run import open_run
 
-    settings = _settings(arguments)
-    run = _open(arguments)
+    settings = rule_settings(arguments)
+    run = open_run(arguments.folder, arguments.attempt)
     checker = Checker(run, settings)
     finished = run.finished
-    _advance(checker)
+    bar = Progress("check", _PARTS)
+    checker.advance(bar.part(_PARTS))
+    bar.close()
     if arguments.follow and not finished:
         _follow(run, checker, sys.stderr if arguments.json else sys.stdout)
     checker.finish()
@@ -87,7 +93,7 @@ def _check(arguments: argparse.Namespace) -> int:
     return 1 if diagnosis.findings else 2 if diagnosis.failed else 0
 
 
-def _settings(arguments: argparse.Namespace) -> Settings:
+def rule_settings(arguments: argparse.Namespace) -> Settings:
     """Only diagnosis's: another variable that is wrong is no reason to refuse a check."""
     environ = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     settings = resolve({"config": arguments.config}, environ)
@@ -98,27 +104,7 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     )
 
 
-def _open(arguments: argparse.Namespace) -> Run:
-    from otel_ml.store.run import open_run
-
-    return open_run(arguments.folder, arguments.attempt)
-
-
-def _advance(checker: Checker) -> None:
-    bar, started, shown = Progress("check", _PARTS), time.monotonic(), 0
-
-    def progress(share: float) -> None:
-        nonlocal shown
-        if time.monotonic() - started > _QUICK_SECONDS:
-            bar.advance(int(share * _PARTS) - shown)
-            shown = int(share * _PARTS)
-
-    checker.advance(progress)
-    if shown:
-        bar.finish()
-
-
-def _follow(run: Run, checker: Checker, stream: Any) -> None:
+def _follow(run: Run, checker: Checker, stream: TextIO) -> None:
     """Until the run ends, or Ctrl-C."""
     from otel_ml.diagnosis.causes import identity
 

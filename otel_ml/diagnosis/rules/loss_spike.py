@@ -18,6 +18,7 @@ from otel_ml.store.table import Ints, StepBlock
 
 _WINDOW, _LEAST = 100, 15  # Losses that say what is usual.
 _FOLLOWED = 50  # Losses after a leap that are waited for, to see whether it comes down.
+_AVERAGED = 32  # Samples in a batch, of which no one can make its loss leap.
 _COMMON = 0.01  # Leaps on more than this share of steps are the data's nature.
 
 
@@ -44,7 +45,7 @@ class LossSpike(BuiltIn):
 
     def __init__(self) -> None:
         self._recent: Floats = np.empty(0)
-        self._start = math.nan
+        self._start = self._batch_size = math.nan
         self._open: _Leap | None = None
         self._first: _Leap | None = None
         self._leaps = self._seen = 0
@@ -52,6 +53,8 @@ class LossSpike(BuiltIn):
     def on_steps(self, block: StepBlock) -> None:
         if block.mode is not ModeKeys.TRAIN or LOSS not in block.scalars or self.context.adversarial:
             return
+        if math.isnan(self._batch_size) and "batch_size" in block.scalars:
+            self._batch_size = float(block.scalars["batch_size"][1][0])
         steps, values = block.scalars[LOSS]
         if not math.isfinite(values.sum()):
             steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
@@ -93,12 +96,18 @@ class LossSpike(BuiltIn):
             undone and before.min() >= 0 and loss >= max(self.factor * usual, usual + self.deviations * noise)
         ):
             return False
-        if loss < 2 * self._start and noise > usual / 2:
-            return False  # Tiny batches: one wrong answer is a leap.
+        if noise > usual / 2 and not self._stands_out(loss, float(before.max())):
+            return False
         self._open = _Leap(
             step, usual, usual + min(loss - usual, max(self._start, 2 * usual)) / 4, loss, loss
         )
         return True
+
+    def _stands_out(self, loss: float, highest: float) -> bool:
+        """Among losses that come of a few hard samples. In a tiny batch, one wrong answer is a leap."""
+        if self._batch_size >= _AVERAGED and loss >= 10 * highest:
+            return True
+        return loss >= max(3 * highest, (5 if self._batch_size < _AVERAGED else 2) * self._start)
 
     def _follow(self, leap: _Leap, step: int, loss: float) -> None:
         if loss < leap.bound:

@@ -83,6 +83,7 @@ class SlowComponent(BuiltIn):
             return None
         # The slowest call is left out of the sum, so that one mishap does not make a tail.
         typical = (sum(middle * count for middle, count in slow) - slow[-1][0]) / (calls - 1)
+        typical = min(typical, row.max)
         seconds = (typical - row.p50) * calls
         return (
             _Tail(row, calls, typical, seconds)

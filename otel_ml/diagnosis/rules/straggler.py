@@ -72,19 +72,19 @@ class Straggler(BuiltIn):
         waits = WAIT if WAIT in times else "backward"
         whole = times.pop(_WHOLE)
         own = whole - sum(times.pop(phase, 0) for phase in (waits, CHECKPOINT))
-        usual = np.sort(own, axis=0)[(len(ranks) - 1) // 2]
+        lower, upper = np.sort(own, axis=0)[len(ranks) // 2 - 1 :][:2]
+        usual = np.where(own <= lower, upper, lower)  # For each rank, the median of the others.
+        excess = own - usual
         parts = np.array_split(np.arange(len(steps)), min(len(steps) // _SHORTEST_PART, _MOST_PARTS))
         contention = max(each.kept_waiting / max(each.spent, 1) for each in ranks.values())
-        found = [
-            self._late_rows(own[rank] - usual, whole[rank], parts, contention) for rank in range(len(ranks))
-        ]
-        lost = {rank: float((own[rank] - usual)[rows].sum()) for rank, rows in enumerate(found) if len(rows)}
+        found = [self._late_rows(excess[rank], whole[rank], parts, contention) for rank in range(len(ranks))]
+        lost = {rank: float(excess[rank, rows].sum()) for rank, rows in enumerate(found) if len(rows)}
         if not lost:
             return
         order = sorted(lost, key=lambda rank: -lost[rank])
         rank, rows, workers = order[0], found[order[0]], list(ranks)
         first, last = int(steps[rows[0]]), int(steps[rows[-1]])
-        mine, theirs, step = (float(each[rows].mean()) for each in (own[rank], usual, whole[rank]))
+        mine, theirs, step = (float(each[rows].mean()) for each in (own[rank], usual[rank], whole[rank]))
         seconds = (mine - theirs) * (last + 1 - first)
         if seconds < self.seconds:
             return
@@ -129,4 +129,8 @@ class Straggler(BuiltIn):
         late_by = excess[rows]
         if -late_by[late_by < 0].sum() > 0.1 * late_by.sum():
             return rows[:0]
-        return rows[(late_by >= 0.7 * late_by.mean()).argmax() :]
+        late = excess >= 0.7 * late_by.mean()
+        first = rows[late[rows].argmax()]
+        while first and late[first - 1]:
+            first -= 1
+        return np.arange(first, rows[-1] + 1)

@@ -1,0 +1,292 @@
+"""Each rule names its fault and no other, keeps quiet about what only looks like it, and ignores batching."""
+
+import math
+
+import numpy as np
+import pytest
+
+from otel_ml.diagnosis.rules import BUILT_IN
+from tests.diagnosis.made_up import (
+    Worker,
+    changed,
+    diagnose,
+    falling,
+    layers,
+    memory,
+    noise,
+    sound,
+    units,
+    updates,
+)
+
+STEPS = np.arange(300)
+FLAT = 2.3 + noise(300, 0.03)
+NAN_FROM_137 = changed(falling(), slice(137, None), math.nan)
+
+
+def origin(step, where, subject, **more):
+    return "origin", step, {"where": where, "subject": subject, "ago": 0, **more}
+
+
+def stall(step, seconds, waiting, state="stalled"):
+    return "stall", step, {"state": state, "seconds": seconds, "waiting": waiting, "phase": "data"}
+
+
+def recompiles(count, seconds):
+    data = {"function": "forward", "compiler": "torch.compile", "seconds": seconds}
+    return [("recompile", 5 + each, {**data, "count": each + 2}) for each in range(count)]
+
+
+def importance(share, features=10):
+    return [
+        ("importance", step, {"shares": {"id": share(step)}, "features": features}) for step in (0, 10, 299)
+    ]
+
+
+def weights(step, hashes, group=0):
+    roster = "roster", 0, {"key": "k", "names": ["a.weight", "b.weight"], "group": group, "method": "m"}
+    return [roster, *(("fingerprint", at, {"roster": "k", "hashes": hashes(at)}) for at in step)]
+
+
+def in_step(*own):
+    """Ranks that each take their `own` milliseconds outside any phase, and then wait for the slowest."""
+    slowest = np.max(np.broadcast_arrays(*own), axis=0)
+    return [Worker(phases={"forward": 10, "other": each, "wait": slowest - each}) for each in own]
+
+
+def fading(step):
+    return {f"{depth}.weight": 0.01 * 0.05 ** (7 - depth) for depth in range(8)}
+
+
+FAULTS = {
+    "a NaN between summarised steps": (
+        ("non_finite", 137, "loss"),
+        Worker(NAN_FROM_137, tensors=layers(sound)),
+    ),
+    "a NaN in a module": (
+        ("non_finite", 137, "norm"),
+        Worker(NAN_FROM_137, notes=[origin(137, "module", "norm", batch_finite=True)]),
+    ),
+    "a NaN gradient that the next step sees": (
+        ("non_finite", 136, "gradient/a"),
+        Worker(NAN_FROM_137, notes=[origin(137, "gradient", "gradient/a", ago=1)]),
+    ),
+    "a NaN loss under a loss scaler": (("non_finite", 137, "loss"), Worker(NAN_FROM_137, skipped=(137,))),
+    "one rank's NaN, which reaches all": (
+        ("non_finite", 137, "input", "worker_1"),
+        Worker(NAN_FROM_137, notes=[origin(137, "gradient", "gradient/a")]),
+        Worker(NAN_FROM_137, notes=[origin(137, "input", "input")]),
+    ),
+    "gradients that grow": (
+        ("exploding_gradients", 100, "b.weight"),
+        Worker(
+            changed(falling(), slice(90, None), 1e6), tensors=layers(lambda s: {"b.weight": 0.1 * 1.1**s})
+        ),
+    ),
+    "gradients that clipping holds back": (
+        ("exploding_gradients", 150, "grad_norm"),
+        Worker(scalars={"grad_norm": changed(np.ones(300), slice(150, None), 1e4)}),
+    ),
+    "gradients that fade": (("vanishing_gradients", 0, "0.weight"), Worker(FLAT, tensors=layers(fading))),
+    "gradients that fade in a later branch": (
+        ("vanishing_gradients", 0, "0.weight"),
+        Worker(tensors=layers(lambda step: {"stem.weight": 0.01, **fading(step)})),
+    ),
+    "dead units, and all that follows": (
+        ("dead_units", 0, "act"),
+        Worker(FLAT, notes=units(lambda step: 0.98), tensors=layers(fading)),
+    ),
+    "units that die late": (("dead_units", 200, "act"), Worker(notes=units(lambda step: 1.0 * (step > 100)))),
+    "saturation": (("saturated_activation", 0, "act"), Worker(notes=units(lambda step: 0.9, "saturated"))),
+    "a parameter that stays": (
+        ("not_updating", 0, "b.weight"),
+        Worker(tensors=layers(sound, lambda name, step: name != "b.weight")),
+    ),
+    "tiny updates": (
+        ("update_ratio", 0, "a.weight"),
+        Worker(FLAT, notes=updates(lambda s: {"a.weight": 1e-8})),
+    ),
+    "one update that wipes the weights out": (
+        ("update_ratio", 0, "a.weight"),
+        Worker(
+            changed(FLAT, slice(1, 9), 500),
+            notes=updates(lambda step: {"a.weight": 1e-3 if step else 12})
+            + units(lambda step: 1.0 * (step > 0)),
+        ),
+    ),
+    "a flat loss": (("loss_not_decreasing", 0, "loss"), Worker(FLAT)),
+    "a rising loss": (("loss_not_decreasing", 0, "loss"), Worker(FLAT + STEPS / 100)),
+    "one bad batch, on a summarised step": (
+        ("loss_spike", 200, "loss"),
+        Worker(changed(falling(), 200, 40), tensors=layers(lambda s: {"a.weight": 1e3 if s == 200 else 0.1})),
+    ),
+    "validation that turns": (
+        ("overfit", 59, "loss"),
+        Worker(evaluations={step: 0.9 + abs(step - 59) / 200 for step in range(19, 300, 20)}),
+    ),
+    "a boosted model's validation": (
+        ("overfit", 60, "validation_1-logloss"),
+        Worker(scalars={"validation_1-logloss": 0.9 + abs(STEPS - 60) / 200}),
+    ),
+    "a slow loader": (("input_bound", 3, "data"), Worker(phases={"data": 20, "forward": 10})),
+    "a loader that falls behind every fourth step": (
+        ("input_bound", 3, "data"),
+        Worker(phases={"data": 80 * (STEPS % 4 == 0), "forward": 10}),
+    ),
+    "a loader that becomes slow": (
+        ("input_bound", 160, "data"),
+        Worker(phases={"data": 1 + 40 * (STEPS >= 160), "forward": 10}),
+    ),
+    "steps that become slow": (
+        ("slowdown", 160, "other"),
+        Worker(phases={"other": 20 * (STEPS >= 160), "forward": 10}),
+    ),
+    "recompiles": (("recompiles", 5, "forward"), Worker(notes=recompiles(6, 0.3))),
+    "a leak": (("memory_growth", 0, "resident"), Worker(notes=memory(lambda step: step))),
+    "a stall": (("hang", 299, "data"), Worker(notes=[stall(299, 20, False)])),
+    "a rank that is stuck": (
+        ("hang", 299, "worker_1", "worker_1"),
+        Worker(notes=[stall(299, 20, True)]),
+        Worker(notes=[stall(299, 20, False)]),
+    ),
+    "a rank that is frozen": (
+        ("hang", 299, "worker_2", "worker_2"),
+        *[Worker(notes=[stall(299, 20, True)])] * 2,
+        Worker(),
+    ),
+    "a rank that is slow outside any phase": (("straggler", 2, "worker_1", "worker_1"), *in_step(1, 20, 1)),
+    "a rank that becomes slow": (("straggler", 150, "worker_0"), *in_step(1 + 30 * (STEPS >= 150), 1)),
+    "a slow rank whose peers wait unseen": (
+        ("straggler", 2, "worker_1", "worker_1"),
+        Worker(phases={"data": 1, "backward": 35}),
+        Worker(phases={"data": 31, "backward": 5}),
+    ),
+    "a replica that drifts": (
+        ("replica_drift", 100, "worker_0"),
+        Worker(notes=weights((0, 100), lambda step: "0" * 15 + "01"[step > 0])),
+        *[Worker(notes=weights((0, 100), lambda step: "0" * 16))] * 2,
+    ),
+    "a leaked label": (("feature_dominance", 0, "id"), Worker(notes=importance(lambda step: 0.99))),
+}
+
+WARM_UP = {"learning_rate": 1e-3 * STEPS / 1e5}
+HEALTHY = {
+    "plain": [
+        Worker(tensors=layers(sound), notes=units(lambda s: 0.4) + updates(lambda s: {"a.weight": 1e-3}))
+    ],
+    "converged at once": [Worker(changed(0.5 + noise(300, 0.02), slice(3), [2.3, 1.4, 0.8]))],
+    "converged before it was resumed": [Worker(FLAT, first=5000)],
+    "learning slowly": [Worker(FLAT - STEPS / 3000)],
+    "too short to tell": [Worker(FLAT[:60])],
+    "warming up": [
+        Worker(FLAT, scalars=WARM_UP, notes=updates(lambda step: {"a.weight": 1e-9 * (1 + step)}))
+    ],
+    "a game": [Worker(changed(FLAT, 200, 40), notes=[("training", 0, {"shared": True})])],
+    "a policy's loss": [Worker(noise(300, 1) ** 3)],
+    "batches of one": [Worker(falling() * np.random.default_rng(0).exponential(1, 300) ** 1.5)],
+    "one model after another": [
+        Worker(np.r_[falling(150), 10 * falling(150)], notes=[("training", 150, {"resumed": False})])
+    ],
+    "one model after another, unannounced": [Worker(np.r_[falling(200), falling(200)])],
+    "a loss scaler's overflow": [
+        Worker(scalars={"grad_norm": changed(np.ones(300), 7, math.inf)}, skipped=(7,))
+    ],
+    "metrics that are undefined": [Worker(scalars={"precision": math.nan, "best_loss": math.inf})],
+    "a mask": [Worker(tensors={0: {"attention": [0, -math.inf]}})],
+    "a bias before a norm layer": [
+        Worker(tensors=layers(lambda s: {**sound(s), "a.bias": 1e-10}, lambda name, step: name != "a.bias"))
+    ],
+    "a branch that is scaled down": [Worker(tensors=layers(lambda step: {**sound(step), "b.weight": 1e-9}))],
+    "an adapter that starts at zero": [
+        Worker(tensors=layers(lambda s: {"a.weight": 0.01 * (s > 2), "b.weight": 0.01}))
+    ],
+    "gradients that shrink as it converges": [Worker(tensors=layers(lambda s: {"a.weight": 0.1 * 0.9**s}))],
+    "updates that shrink as it converges": [Worker(notes=updates(lambda s: {"a.weight": 1e-3 * 0.8**s}))],
+    "large updates to tiny weights": [Worker(notes=updates(lambda s: {"a.weight": 50 / (1 + s) ** 3}))],
+    "units that wake up": [Worker(notes=units(lambda step: 0.95 * (step <= 10)))],
+    "silent units in a batch of one": [Worker(notes=units(lambda step: 0.9, rows=1))],
+    "validation that levels off": [
+        Worker(evaluations={step: 0.5 + 0.03 * math.sin(step) for step in range(19, 300, 20)})
+    ],
+    "a loader's large share of a tiny step": [Worker(phases={"data": 2, "forward": 0.5})],
+    "one long wait for data": [Worker(phases={"data": changed(np.ones(300), 150, 9000), "forward": 10})],
+    "a busy machine": [
+        Worker(
+            phases={"forward": 10 + 30 * (STEPS >= 150), "data": 3 + 9 * (STEPS >= 150)},
+            notes=[("load", 150, {"own_share": 0.25})],
+        )
+    ],
+    "longer sequences later": [
+        Worker(phases={"forward": 10 + 30 * (STEPS >= 150)}, scalars={"tokens": 100 + 300 * (STEPS >= 150)})
+    ],
+    "a few recompiles": [Worker(notes=recompiles(2, 3))],
+    "a cache that fills": [Worker(notes=memory(lambda step: 3 * min(step, 150)))],
+    "ranks that take turns at being late": in_step(20 * (STEPS % 2), 20 * (1 - STEPS % 2)),
+    "a rank that alone saves checkpoints": [
+        Worker(phases={"forward": 10, "wait": 0, "checkpoint": 300 * (STEPS % 10 == 0)}),
+        Worker(phases={"forward": 10, "wait": 300 * (STEPS % 10 == 0)}),
+    ],
+    "an ensemble": [Worker(notes=weights((0, 100), lambda step, c=c: c * 16, None)) for c in "01"],
+    "a feature that only leads at first": [Worker(notes=importance(lambda step: 1 - step / 600))],
+    "two features": [Worker(notes=importance(lambda step: 0.99, features=2))],
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_one_finding(name, tmp_path):
+    expected, *workers = FAULTS[name]
+    (finding,) = diagnose(tmp_path, *workers).findings
+    assert (finding.rule, finding.step, finding.subject, finding.worker) == (*expected, "worker_0")[:4]
+    assert any(map(str.isdigit, finding.evidence)) and finding.advice.endswith(".")
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_has_none(name, tmp_path):
+    assert diagnose(tmp_path, *HEALTHY[name]).findings == ()
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_batching_makes_no_difference(name, tmp_path):
+    _, *workers = FAULTS[name]
+    cuts = [1, 2, 3, 137, 138, 200, 201, *np.random.default_rng(0).integers(300, size=25).tolist()]
+    whole, pieces = diagnose(tmp_path / "a", *workers), diagnose(tmp_path / "b", *workers, cuts=cuts)
+    said = [[(each.headline, each.evidence, each.advice) for each in one.findings] for one in (whole, pieces)]
+    assert said[0] == said[1] and whole.checked == pieces.checked
+
+
+def test_every_rule_has_a_case():
+    planted = {expected[0] for expected, *_ in FAULTS.values()}
+    assert {rule.id for rule in BUILT_IN} - planted == {"slow_component"}  # `test_live.py` has that one.
+
+
+def test_symptoms_stand_under_their_cause(tmp_path):
+    _, worker = FAULTS["dead units, and all that follows"]
+    (finding,) = diagnose(tmp_path, worker).findings
+    assert [each.rule for each in finding.symptoms] == ["vanishing_gradients", "loss_not_decreasing"]
+
+
+def test_an_explosion_comes_before_its_nan_and_unrelated_faults_after(tmp_path):
+    loss = changed(changed(falling(), slice(130, 137), 10.0 ** np.arange(2, 9)), slice(137, None), math.nan)
+    worker = Worker(loss, {"data": 20, "forward": 10}, {"grad_norm": loss})
+    found = diagnose(tmp_path, worker).findings
+    assert [each.rule for each in found] == ["exploding_gradients", "non_finite", "input_bound"]
+
+
+def test_a_long_run_is_judged_in_bounded_memory(tmp_path):
+    import pickle
+
+    import otel_ml
+    from otel_ml.diagnosis.checking import Checker
+    from otel_ml.settings import Settings
+    from tests.diagnosis.made_up import write
+
+    def held(steps):
+        worker = Worker(changed(falling(steps), steps - 7, 40))
+        run = otel_ml.open_run(write(tmp_path / str(steps), worker, cuts=range(0, steps, 4096)))
+        checker = Checker(run, Settings())
+        checker.advance()
+        checker.finish()
+        assert [each.step for each in checker.diagnosis().findings] == [steps - 7]
+        return len(pickle.dumps(checker._examiners["worker_0"].rules))
+
+    assert held(600_000) < 1.5 * held(200_000) < 200_000
