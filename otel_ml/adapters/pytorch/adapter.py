@@ -52,6 +52,7 @@ class PyTorchAdapter(Adapter):
         if (setter := private_distributed.group_setter()) is not None:
             self._wrap([setter[0]], setter[1], ranks.group_made)
         Recompiles(self.context, self.patches).instrument()
+        self.patches.on_undo(lambda: self.context.origins.settle_unused())
 
     def watch(self, model: Any, name: str | None) -> bool:
         if not isinstance(model, torch.nn.Module):

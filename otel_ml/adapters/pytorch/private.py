@@ -225,6 +225,10 @@ def _saved_names(kind: type) -> list[str]:
     return [name.removeprefix("_raw_saved_") for name in vars(kind) if name.startswith("_raw_saved_")]
 
 
+def saves_tensors(node: Any) -> bool:
+    return bool(_saved_names(type(node)))
+
+
 def saved_setting(node: Any, name: str) -> object:
     return getattr(node, f"_saved_{name}", None)
 
@@ -239,6 +243,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
         and tensor.dtype in _PLAIN_DTYPES
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or _wrapped_by_functorch(tensor))
+        and tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()  # FSDP frees it between uses.
     )
 
 
