@@ -20,7 +20,7 @@ from otel_ml.recording import active
 from otel_ml.recording.options import Options
 from otel_ml.store import launch, share
 from otel_ml.store.errors import RunError
-from otel_ml.store.folder import is_s3
+from otel_ml.store.folder import is_s3, open_folder
 
 _KEY = "otel_ml.invitation"
 
@@ -50,18 +50,26 @@ def finish_for_them(options: Options) -> None:
     location = options.settings.out_dir or share.default_path(identity, options.working_directory)
     if is_s3(location)[0]:
         return  # The exit of a process that recorded nothing should not wait for the network.
-    from otel_ml.store import attempts
-    from otel_ml.store.folder import open_folder
+    from otel_ml.store import attempts, layout
 
     root = open_folder(location)
     with suppress(OSError, RunError):
-        for number in attempts.find(root)[-1:]:
-            folder = attempts.folder_of(root, number)
-            if (attempts.read_manifest(folder) or {}).get("launch") == identity.launch:
-                member = attempts.Member(
-                    identity.run_id, identity.launch, identity.worker, identity.world_size
-                )
-                attempts.finish(folder, member)
+        for folder in [attempts.folder_of(root, number) for number in attempts.find(root)[-1:]]:
+            ours = (attempts.read_manifest(folder) or {}).get("launch") == identity.launch
+            if ours and not folder.exists(f"{layout.JOINED}/{identity.worker}"):
+                who = identity.run_id, identity.launch, identity.worker, identity.world_size
+                attempts.finish(folder, attempts.Member(*who))
+                if identity.first and not options.settings.quiet:
+                    _summarise(folder.path)
+
+
+def _summarise(location: str) -> None:
+    from otel_ml.recording.report import Outcome, Tally
+    from otel_ml.store import components
+
+    if rows := components.read_attempt(location):
+        with suppress(ValueError, AttributeError):  # The program may have closed stderr.
+            sys.stderr.write("\n".join(Tally().lines(Outcome(folder=location, components=rows))) + "\n")
 
 
 def _packed(options: Options) -> bytes:

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from otel_ml.store import layout
 from otel_ml.store.errors import DamagedData
+from otel_ml.store.folder import open_folder
 from otel_ml.store.limits import MAX_JSON_BYTES, load_json
-from otel_ml.store.watch import DAMAGE
+from otel_ml.store.watch import DAMAGE, Source
 from otel_ml.tensors.summary import EMPTY, SCALE, Buckets, Summary, merge
 
 if TYPE_CHECKING:
@@ -125,9 +126,17 @@ def decode(data: bytes) -> list[ComponentStats]:
 
 def read(run: Run, worker: str | None = None) -> list[ComponentStats]:
     """Those of one worker, or of all together."""
-    stored = run._stored
-    stored.check_worker(worker)
-    source, rows = stored.source, []
+    run._stored.check_worker(worker)
+    return _read(run._stored.source, worker)
+
+
+def read_attempt(location: str) -> list[ComponentStats]:
+    """For a process that knows its attempt's folder, whatever has begun there since."""
+    return _read(Source(open_folder(location)), None)
+
+
+def _read(source: Source, worker: str | None) -> list[ComponentStats]:
+    rows = []
     names = [
         f"{layout.WORKERS}/{match[0]}"
         for match in map(_FILE.fullmatch, sorted(source.folder.files(layout.WORKERS, 2)))

@@ -1,6 +1,9 @@
 """Processes that have components and no step: each call is counted once, whoever starts or ends them."""
 
 import json
+import re
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -48,7 +51,8 @@ def predict(times: int = 1):
 @pytest.mark.parametrize("own_calls", [0, 5])
 @pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
 def test_workers_join_their_parents_run(tmp_path, start, own_calls):
-    python(WORKERS, tmp_path, start, str(own_calls), "run")
+    summary = python(WORKERS, tmp_path, start, str(own_calls), "run").stderr
+    assert re.findall(r"predict +(\d+)", summary) == [str(30 + own_calls)] and "show run" in summary
     recorded = Recorded(tmp_path / "run")
     run = recorded.run
     assert run.attempts() == [1] and run.finished
@@ -145,3 +149,19 @@ def test_a_services_folder_stays_under_its_cap_and_keeps_its_figures(record):
     assert sum(path.stat().st_size for path in recorded.folder.rglob("*") if path.is_file()) <= 2**20
     assert 0 < len(recorded.spans) < 6000
     assert [row.count for row in components.read(recorded.run)] == [6000]
+
+
+def test_under_opentelemetrys_launcher(receiver, tmp_path):
+    """Its providers get the spans and the metrics, and SIGTERM keeps them from flushing by themselves."""
+    (tmp_path / "app.py").write_text(APP.replace("otel_ml.init()", ""))
+    launcher = [Path(sys.executable).with_name("opentelemetry-instrument"), sys.executable]
+    variables = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.endpoint,
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+        "OTEL_LOGS_EXPORTER": "none",
+    }
+    with serving([*launcher, *uvicorn("app:app", 1)], tmp_path, 1, **variables) as server:
+        assert server.load(["/predict"] * 50) == [200] * 50
+    names = {span["spanId"]: span["name"] for span in receiver.spans}
+    parents = [names[span["parentSpanId"]] for span in receiver.spans if span["name"] == "predict"]
+    assert len(parents) == 50 and receiver.points("ml.component.duration")[-1]["count"] == "50"

@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from array import array
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from otel_ml._faults import contain, warn_once
@@ -98,7 +99,8 @@ class Ledger:
             series.durations.append(took)
         else:
             series.notable.append((took, call.error, example))
-        if (waiting := len(series.durations) + 32 * len(series.notable)) >= BATCH:
+        heavy = max(len(series.notable), len(self.tracing.ended))
+        if (waiting := len(series.durations) + 32 * heavy) >= BATCH:
             self.relieve(waiting)
 
     def relieve(self, waiting: int) -> None:
@@ -123,6 +125,18 @@ class Ledger:
             if not self.closed:
                 self._count()
             return self._totals.stats()
+
+    def final_stats(self) -> list[ComponentStats]:
+        """For the summary at the end: with the calls of child processes, where those are on disk."""
+        from otel_ml.store import components
+        from otel_ml.store.folder import is_s3
+
+        folder = self._recorder.pipeline.folder
+        if folder is not None and folder.written and self._recorder.options.origin.has_children:
+            with suppress(OSError):
+                if not is_s3(location := folder.writer.location)[0]:
+                    return components.read_attempt(location) or self.stats()
+        return self.stats()
 
     def activity(self, of_steps: Activity | None = None) -> Activity | None:
         """A service may be idle, so its heartbeat ages only while a step is under way."""

@@ -124,26 +124,45 @@ def _name_of(marked: Any) -> str:
 
 def _mark_class(declared: Component, kind: type) -> None:
     """The class stays the same object, so its instances pickle and pass `isinstance` as before."""
-    methods = {name: _method(kind, name) for name in (*_USES, *_FITS)}
-    if not any(methods[name] for name in _USES):
-        methods |= {name: _method(kind, name) for name in vars(kind) if not name.startswith("_")}
-    if not any(methods.values()):
+    uses = _uses(kind)
+    if not (methods := uses | _methods(kind, _FITS)):
         raise TypeError(f"component finds nothing to time in {kind.__name__}: it has no public method")
     for name, method in methods.items():
-        if method is not None:
-            function = method if name in vars(kind) else delegating(method, _inherited(kind, name))
-            own = declared.in_mode(TRAIN) if name in _FITS else declared
-            setattr(kind, name, timed(own, function, once=True))
+        function = method if name in vars(kind) else delegating(method, _inherited(kind, name, method))
+        own = declared.in_mode(TRAIN) if name in _FITS else declared
+        setattr(kind, name, timed(own, function, once=True))
 
 
-def _method(kind: type, name: str) -> Any:
-    """Not one that a descriptor guards, which may be there for some instances only."""
-    found = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
-    found = getattr(found, "hooked_method", found)  # An adapter has put a descriptor in its place.
-    own_descriptor = name in vars(kind) and isinstance(found, staticmethod | classmethod) and name in _USES
-    return found if inspect.isfunction(found) or own_descriptor else None
+def _uses(kind: type) -> dict[str, Any]:
+    """The methods by which it is put to work: the first of these that it has any of."""
+    public = [name for name in dir(kind) if not name.startswith("_") and name not in _FITS]
+    unbound = {
+        name: each for name, each in vars(kind).items() if isinstance(each, staticmethod | classmethod)
+    }
+    return (
+        _methods(kind, _USES) | {name: unbound[name] for name in _USES if name in unbound}
+        or _methods(kind, [name for name in public if name in vars(kind)])
+        or {name: unbound[name] for name in public if name in unbound}
+        or _methods(kind, public)
+    )
 
 
-def _inherited(kind: Any, name: str) -> Callable[..., Any]:
+def _methods(kind: type, names: Iterable[str]) -> dict[str, Any]:
+    """Not those that a descriptor guards, which may be there for some instances only."""
+    members = {name: member for each in reversed(kind.__mro__) for name, member in vars(each).items()}
+    # An adapter may have put a descriptor of its own in a method's place.
+    found = {
+        name: getattr(members[name], "hooked_method", members[name]) for name in names if name in members
+    }
+    return {name: each for name, each in found.items() if inspect.isfunction(each)}
+
+
+def _inherited(kind: Any, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     """Looked up at each call: a subclass may have other bases, and an adapter may patch this one."""
-    return lambda self, /, *args, **kwargs: getattr(super(kind, self), name)(*args, **kwargs)
+
+    def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, kind):  # A later decorator has made a copy of the class.
+            return method(self, *args, **kwargs)
+        return getattr(super(kind, self), name)(*args, **kwargs)
+
+    return call

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from typing import Any, TypeVar
 
@@ -188,7 +188,26 @@ def timed(component: Component, function: Function, *, once: bool = False) -> Fu
         turn: AbstractContextManager[Any] = stream
         return GeneratorScopes(closing(stream), turn, stream.yielded)
 
-    return like(function, plain, coroutine, *resumable(function, scopes))
+    def disguised(*args: Any, **kwargs: Any) -> Any:
+        """Another decorator has made a plain function of it, which may yet return what is still to run."""
+        whole, turn, _ = found = scopes(args, kwargs)
+        with turn:
+            result = function(*args, **kwargs)
+        if inspect.iscoroutine(result):
+            return _awaited(result, found)
+        if inspect.isgenerator(result) or inspect.isasyncgen(result):
+            return resumable(lambda: result, lambda *arguments: found)[inspect.isasyncgen(result)]()
+        with whole:
+            return result
+
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    lazy = any(is_kind(inspect.unwrap(function)) for is_kind in kinds)
+    return like(function, disguised if lazy else plain, coroutine, *resumable(function, scopes))
+
+
+async def _awaited(coroutine: Awaitable[Any], scopes: GeneratorScopes) -> Any:
+    with scopes.whole, scopes.turn:
+        return await coroutine
 
 
 def batch_size(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int | None:

@@ -60,7 +60,7 @@ class Tracing:
         self._looks_left = 5 * FIRST_STEPS
         self._busy = 1  # The pipelines that share the rate.
         self._spans_under: dict[tuple[int, int], int] = {}  # By the ids of the span that they are under.
-        self._ended: list[ReadableSpan] = []
+        self.ended: list[ReadableSpan] = []
         self._passage = Passage(self._find)
 
     @property
@@ -158,15 +158,17 @@ class Tracing:
 
     def hand_over(self, counted: Mapping[Series, ComponentStats]) -> None:
         """After a batch was counted. Pass the spans on, and learn from the totals what is slow."""
-        ended = self._ended[:]
-        del self._ended[: len(ended)]
+        ended = self.ended[:]
+        del self.ended[: len(ended)]
         if ended:
             self._destinations.add_spans(ended)
         pipelines = {series: stats for series, stats in counted.items() if series in self._paces}
         self._busy = len(pipelines) or self._busy
         if self._interval is None:
             for series, stats in pipelines.items():
-                slow = max(_SLOW_FACTOR * stats.p50, stats.p50 + _SLOW_MARGIN, stats.p95)
+                slow = max(_SLOW_FACTOR * stats.p50, stats.p50 + _SLOW_MARGIN)
+                if stats.count >= 5 * FIRST_STEPS:  # Before that, it may be a call that warmed up.
+                    slow = max(slow, stats.p95)
                 series.slow = min(int(slow * 1e9), sys.maxsize)
                 series.skip = 0  # The calls may have become rare.
 
@@ -222,7 +224,7 @@ class Tracing:
                 span.set_status(trace.StatusCode.ERROR, call.error)  # Its message may hold an input.
         span.end(call.end + self._epoch)
         if recording and isinstance(span, ReadableSpan) and span.get_span_context().trace_flags.sampled:
-            self._ended.append(span)
+            self.ended.append(span)
 
 
 def _outermost(call: Call) -> Call:

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import functools
 import inspect
 import math
@@ -100,6 +101,27 @@ def test_a_class_that_is_not_callable_has_its_public_methods_timed(record):
         assert asyncio.run(Inherits()(1)) == asyncio.run(Base()(1)) == 1
     assert inspect.iscoroutinefunction(Inherits.__call__)
     assert counts() == {"Splitter": 2, "Inherits": 1}
+
+
+def test_static_methods_and_a_class_that_is_copied_afterwards(record):
+    @component
+    class Cleaner:
+        @staticmethod
+        def clean(text):
+            return text.strip()
+
+    class Base:
+        def split(self, text):
+            return text.split()
+
+    @dataclasses.dataclass(slots=True)
+    @component
+    class Splitter(Base):
+        lower: bool = True
+
+    with record():
+        assert Splitter().split(Cleaner.clean(" a b ")) == ["a", "b"]
+    assert counts() == {"Cleaner": 1, "Splitter": 1}
 
 
 def test_methods_objects_and_partials_are_named(record):

@@ -1,6 +1,7 @@
 """Generators, tasks and threads: each call ends once, under the right parent, and leaves no context."""
 
 import asyncio
+import functools
 import gc
 import inspect
 import sys
@@ -68,6 +69,30 @@ def test_a_generator_is_one_call_and_its_consumer_is_outside(application):
         span.attributes["ml.component.time_to_first_item"]
     )
     assert (stats["stage"]["count"], stats["stage"]["pipeline"]) == (3, "tokens")
+
+
+def test_what_another_decorator_disguises_is_timed_as_it_runs(record):
+    def disguised(function, run=lambda result: result):
+        return component(functools.wraps(function)(lambda *arguments: run(function(*arguments))))
+
+    async def wait():
+        await asyncio.sleep(0.004)
+        return 1
+
+    async def main():
+        return [await disguised(wait)()] + [item async for item in disguised(async_tokens.__wrapped__)(2)]
+
+    with record():
+        assert asyncio.run(main()) == [1, 0, 1] and disguised(wait, asyncio.run)() == 1
+        assert list(disguised(tokens.__wrapped__)(2)) == [0, 1]
+    stats = {name.rpartition(".")[2]: figures for name, figures in otel_ml.stats().items()}
+    assert {name: stats[name]["count"] for name in stats} == {
+        "wait": 2,
+        "tokens": 1,
+        "async_tokens": 1,
+        "stage": 4,
+    }
+    assert all(stats[name]["duration"]["p50"] >= 0.003 for name in stats.keys() - {"stage"})
 
 
 def test_send_throw_and_return_pass_through(record):
