@@ -61,14 +61,13 @@ def write_rank(folder, rank, ranks, sharded):
         writer.append_steps(StepBlock(modes.TRAIN, *(column[rows] for column in fixed), spent, points))
 
     summary = summarize(random.normal(0, 0.02, SIZE))
+    reductions = {op: getattr(summary, op) for op in ("min", "max", "mean", "std", "l2")}
     names = NAMES if sharded or not rank else []
     tensors = {
         "tensors": {"loss_output_0": np.ones(())},
         "summaries": dict.fromkeys(names, summary),
         "shapes": dict.fromkeys(names, (SIZE,)),
-        "reductions": dict.fromkeys(
-            names, {op: getattr(summary, op) for op in ("min", "max", "mean", "std", "l2")}
-        ),
+        "reductions": dict.fromkeys(names, reductions),
         "shards": dict.fromkeys(names * sharded, Shard((SIZE * ranks,), str(rank), (SIZE * rank,))),
     }
     roster = Roster(tuple(WEIGHTS), 0, "crc32c")
@@ -98,11 +97,8 @@ def main():
                 output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
                 assert NAMES[-1].split(".")[-1] in output and f"worker_{ranks // 3}" in output
                 seconds, kilobytes = map(float, output.split()[-2:])
-                what = " ".join(["show", *flags])
-                print(
-                    f"{ranks:5} ranks  {what:12}{seconds:6.1f} s {1000 * seconds / ranks:6.1f} ms a rank {kilobytes / 1e3:6.0f} MB",
-                    flush=True,
-                )
+                time = f"{seconds:6.1f} s {1000 * seconds / ranks:6.1f} ms a rank"
+                print(f"{ranks:5} ranks  show {''.join(flags):7}{time} {kilobytes / 1e3:6.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -196,5 +196,10 @@ class Catalog:
         ]
         self._last_steps.clear()
         self._steps.clear()
-        counts = Counter(chain.from_iterable(ranks))
-        self._last_complete = max((step for step, n in counts.items() if n >= self._num_workers), default=-1)
+        # By each mode's own numbers: where one rank alone evaluates, the ranks' global steps drift apart.
+        entries = [entry for steps in ranks for entry in steps.values()]
+        counts = Counter((entry.mode, entry.mode_step) for entry in entries)
+        complete = (
+            each.global_step for each in entries if counts[each.mode, each.mode_step] >= self._num_workers
+        )
+        self._last_complete = max(complete, default=-1)

@@ -63,12 +63,22 @@ class StoredSummaries:
 
     def parts(self, name: str, step: int, mode: ModeKeys) -> list[tuple[str, Place]]:
         """The workers and summaries that together are of the whole tensor. Empty if any is missing."""
-        return self._wholes_in(mode).parts(name, step)
+        if mode is not ModeKeys.GLOBAL:
+            return self._wholes_in(mode).parts(name, step)
+        # Ranks that differ in what else they ran differ in their global steps. The first one's count.
+        place = self.find(name, step, mode, None)
+        parts = self._wholes_in(place.mode).parts(name, place.mode_step) if place is not None else []
+        return parts if parts and parts[0][1].global_step == step else []
 
     def steps(self, name: str, mode: ModeKeys, worker: str | None = None) -> list[int]:
         """Without a `worker`, those at which the whole tensor can be told."""
         if worker is not None:
             return sorted({step for step, place in self.each(mode, worker) if name in place.roster.rows})
+        if name in self.sharded and mode is ModeKeys.GLOBAL:
+            wholes = map(self._wholes_in, ModeKeys)
+            return sorted(
+                {each.parts(name, at)[0][1].global_step for each in wholes for at in each.steps(name)}
+            )
         if name in self.sharded:
             return self._wholes_in(mode).steps(name)
         return sorted({step for roster, steps in self.rosters(mode) if name in roster.rows for step in steps})
@@ -107,7 +117,7 @@ class StoredSummaries:
     def _wholes_in(self, mode: ModeKeys) -> Wholes:
         if mode not in self._wholes:
             self._wholes[mode] = Wholes(
-                {each: self.places[mode].get(each, {}) for each in self._streams.workers}
+                mode, {each: self.places[mode].get(each, {}) for each in self._streams.workers}
             )
         return self._wholes[mode]
 

@@ -187,7 +187,8 @@ class Tensor:
     def _value(self, step: int, mode: ModeKeys, worker: str | None) -> NDArray[Any] | None:
         if worker is None and self.sharded:
             parts = self._attempt.summaries.parts(self.name, step, mode)
-            return wholes.assemble(self._shards(parts), (self._value(step, mode, each) for each, _ in parts))
+            values = (self._value(place.mode_step, place.mode, each) for each, place in parts)
+            return wholes.assemble(self._shards(parts), values)
         for entry in self._catalog.at(step, mode, worker):
             slots, _, shapes = entry.contents
             if self.name in slots.values:
@@ -254,8 +255,11 @@ class Tensor:
         if (summary := self._summary(step, mode, None)) is None:
             return {}
         asked = parts if set(ops) - set(wholes.FROM_SUMMARY) else []
-        filled = [(each, math.prod(place.shape(self.name) or ())) for each, place in asked]
-        stored = [(size, self._reductions(step, mode, each) or {}) for each, size in filled if size]
+        stored = [
+            (size, self._reductions(place.mode_step, place.mode, each) or {})
+            for each, place in asked
+            if (size := math.prod(place.shape(self.name) or ()))
+        ]
         found = {op: wholes.reduction(op, stored, summary) for op in ops}
         return {op: np.float64(number) for op, number in found.items() if number is not None}
 

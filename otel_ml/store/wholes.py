@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from otel_ml.collections import ModeKeys
 from otel_ml.store.errors import TensorUnavailableForStep
 from otel_ml.store.summaries import Roster
 from otel_ml.tensors import Summary
@@ -32,11 +33,12 @@ class ShardsUnavailable(TensorUnavailableForStep):
 class Wholes:
     """One mode's steps. Those at which the workers had the same rosters are worked out once."""
 
-    def __init__(self, places: Mapping[str, Mapping[int, list[Place]]]) -> None:
+    def __init__(self, mode: ModeKeys, places: Mapping[str, Mapping[int, list[Place]]]) -> None:
         self._frames: dict[int, list[tuple[str, Place]]] = {}
         for worker, by_step in places.items():
             for step, found in by_step.items():
-                self._frames.setdefault(step, []).extend((worker, place) for place in reversed(found))
+                own = ((worker, place) for place in reversed(found) if place.mode is mode)
+                self._frames.setdefault(step, []).extend(own)
         self._kinds: dict[int, int] = {}
         self._rosters: list[list[Roster]] = []
         known: dict[tuple[int, ...], int] = {}

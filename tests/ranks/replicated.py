@@ -17,7 +17,7 @@ import otel_ml
 from tests.adapters.pytorch.nets import Net, data, loader
 from tests.ranks.launching import join_group, tell
 
-DELAY = 0.05
+DELAY = 0.1
 SLOW_STEPS = 14
 DRIFT_AT = 17
 

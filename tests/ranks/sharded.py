@@ -15,7 +15,7 @@ import otel_ml
 from tests.adapters.pytorch.nets import Net, data, loader
 from tests.ranks.launching import join_group, tell
 
-DELAY = 0.1
+DELAY = 0.3
 KEPT_STEP = 2
 REDUCTIONS = ["abs_mean", "abs_max", "sum", "l1", "variance"]
 

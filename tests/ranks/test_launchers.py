@@ -18,12 +18,12 @@ def numbers(run):
 
 def assert_second_rank_is_slow(run, by):
     prompt, slow = (run.step_table(worker=worker).phases for worker in BOTH)
-    assert np.median(prompt["wait"]) > 0.6 * by * 1e9
-    assert np.median(slow["forward"] + slow["other"] - prompt["forward"] - prompt["other"]) > 0.6 * by * 1e9
+    own = [(phases["forward"] + phases["other"]).min() / 1e9 for phases in (prompt, slow)]
+    assert own[0] < by <= own[1] and np.median(prompt["wait"]) > by / 3 * 1e9
 
 
 def assert_replicated(run):
-    weights = run.summary_names(collection="weights")
+    weights = run.summary_names(mode="train", collection="weights")
     last = run.tensor(weights[0]).steps("train")[-1]
     assert {worker for name in weights for worker in run.tensor(name).workers(last, "train")} == {"worker_0"}
     assert {(each.odd, each.declared) for each in compare(run)} == {((), True)}

@@ -7,7 +7,7 @@ import lightning.pytorch as pl
 from tests.adapters.lightning.modules import Lit, loader, trainer
 from tests.ranks.launching import join_group
 
-DELAY = 0.05
+DELAY = 0.2
 
 
 class OverFiles(pl.strategies.DDPStrategy):

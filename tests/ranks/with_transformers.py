@@ -8,7 +8,7 @@ import torch.multiprocessing
 
 from tests.ranks.launching import join_group
 
-DELAY = 0.1
+DELAY = 0.4
 
 
 def work(rank):
