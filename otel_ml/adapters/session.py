@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -214,12 +214,16 @@ def _end(error: BaseException | None) -> None:
         try:
             with postponed():
                 for action in actions:
-                    try:
-                        action()
-                    except Exception as ours:
-                        _faults.contain(ours, "shutting down")
+                    _shut_down(action)
         finally:
-            endings.stop()
+            _shut_down(endings.stop)
+
+
+def _shut_down(action: Callable[[], None]) -> None:
+    try:
+        action()
+    except Exception as error:
+        _faults.contain(error, "shutting down")
 
 
 def regroup() -> None:

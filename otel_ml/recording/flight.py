@@ -125,6 +125,7 @@ class FlightRecorder:
             step.stamps += (~code, now())
         if step.fetching:
             self._recorder.lane(step.mode).number(step)
+            step.fetching = False
         step.error = error
         self._run.end(step, None)
 

@@ -21,7 +21,7 @@ def script(bucket, more="", **parts):
 
 
 def arrived(bucket):
-    return any("steps-" in key for key in bucket.keys()) and otel_ml.open_run(f"{bucket.url}/run")
+    return "steps-" in " ".join(bucket.keys()) and otel_ml.open_run(f"{bucket.url}/run")
 
 
 def assert_whole(bucket, steps=STEPS):
@@ -47,7 +47,7 @@ def test_away_for_a_while(start, s3, relay, spools):  # noqa: F811
 @pytest.mark.parametrize("claimed", [False, True])
 def test_a_spool_that_was_left_is_sent_by_the_command_that_the_warning_gives(
     start, s3, relay, spools, claimed
-):  # noqa: F811
+):
     relay.state = "up" if claimed else "down"
     late = "if step == 201: pause('half'); otel_ml.save_tensor('late', [1.0], 'weights')"
     program = start(script(s3, ", upload_timeout=0.3", loading=late)).until("half")
