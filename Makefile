@@ -4,7 +4,7 @@ INSTALL := $(PYTHON) requirements/install.py
 BIN := .venv/bin
 DEMO := otel-ml-runs/demo
 BENCHMARKS := summarize marking markers saving reading soak volume overhead keras_overhead xgboost_overhead \
-	reporting comparing
+	reporting comparing components pipelines
 FLOOR_TESTS := $(addprefix tests/,backends cli collections_ exporters recording settings store telemetry)
 
 # The set-up is redone when one of these changes.
@@ -35,9 +35,10 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/dev.stamp .venv-estimator/own.stamp .venv-mxnet/own.stamp tools
+bench: .venv/dev.stamp .venv-estimator/own.stamp .venv-mxnet/own.stamp .venv-deeppavlov/own.stamp tools
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; done
 	for name in estimator mxnet; do .venv-$$name/bin/python benchmarks/legacy_overhead.py $$name || exit; done
+	.venv-deeppavlov/bin/python benchmarks/pipelines.py deeppavlov
 
 # Jaeger, Prometheus and a Collector on loopback, until Ctrl-C.
 backends:

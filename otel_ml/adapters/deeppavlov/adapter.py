@@ -75,7 +75,7 @@ class DeepPavlovAdapter(Adapter):
         if (chainer := private.chainer_of(args[0])) is None:
             return None
         if method == "fit_chainer":
-            return self._calls.trains(chainer)
+            return self._calls.trains(chainer, {})
         evaluating = scope.get()._replace(mode=EVAL)
         # A config that asks for profiling gets its table even from a quiet run.
         unasked = models.all_are_profiled() and not self.run.recorder.options.settings.quiet

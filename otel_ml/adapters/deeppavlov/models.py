@@ -16,12 +16,16 @@ from otel_ml.adapters.deeppavlov.configs import Config, Profiling
 from otel_ml.adapters.stages.naming import Path, names_of
 from otel_ml.settings import SettingError, enabled
 
+Layout = tuple[list[str], Mapping[Path, str]]
+
+_MOST_LAYOUTS = 8
 _BY_HAND = Config(None, None, ())
 _UNSEEN = Config(None, None, ())
 
 # These outlive a run: a server builds its model, and then forks.
 _configs: weakref.WeakKeyDictionary[Any, Config] = weakref.WeakKeyDictionary()
 _owners: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+_layouts: weakref.WeakKeyDictionary[Any, dict[object, Layout]] = weakref.WeakKeyDictionary()
 
 
 def is_chainer(value: object) -> bool:
@@ -38,6 +42,7 @@ def made(chainer: Any, caller: FrameType) -> None:
 def watch(chainer: Any, name: str | None) -> None:
     config = config_of(chainer)
     _configs[chainer] = Config(name or config.name, config.profiling or Profiling(), config.steps)
+    _layouts.pop(chainer, None)
 
 
 def config_of(chainer: Any) -> Config:
@@ -88,6 +93,30 @@ def steps_of(chainer: Any, count: int) -> list[str]:
 def names_in(chainer: Any, upcoming: Any = None) -> Mapping[Path, str]:
     """`upcoming` is being fitted, and will then be appended."""
     return names_of((((), name_of(chainer)), *_tree(chainer, (), upcoming)))
+
+
+def layout(chainer: Any, pipe: list[Any]) -> Layout:
+    """The steps of one of its two pipes, and the names in its model. Found again when either has changed."""
+    owner = owner_of(chainer)
+    key = (len(owner.train_pipe), *map(id, pipe), *[type(entry[2]) for entry in pipe])
+    known = _layouts.get(chainer)
+    if known is None or len(known) > _MOST_LAYOUTS:
+        known = _layouts[chainer] = {}
+    if (found := known.get(key)) is None:
+        found = known[key] = _steps_in(pipe, chainer.train_pipe, owner), names_in(owner)
+    return found
+
+
+def _steps_in(pipe: list[Any], whole: list[Any], owner: Any) -> list[str]:
+    """The pipe for inference lacks some steps of the `whole` one, which gives the positions."""
+    left = list(zip(steps_of(owner, len(whole)), whole, strict=True))
+    steps = []
+    for _, outputs, component in pipe:
+        same = (
+            index for index, (_, entry) in enumerate(left) if entry[2] is component and entry[1] == outputs
+        )
+        steps.append("" if (index := next(same, None)) is None else left.pop(index)[0])
+    return steps
 
 
 def kind_of(component: Any) -> str:

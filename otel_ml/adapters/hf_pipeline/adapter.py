@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
 from otel_ml.adapters.base import Adapter
 from otel_ml.adapters.hf_pipeline.chunks import Chunking
-from otel_ml.adapters.stages.guards import Guard
+from otel_ml.adapters.stages.guards import Guard, Timing, first_of
 from otel_ml.adapters.stages.hooks import Hooks
-from otel_ml.recording.components import Block, Call, Component, Stream, current
+from otel_ml.recording.components import Call, Component, Stream, current
 from otel_ml.recording.components.scopes import batch_size
 from otel_ml.recording.run import Run
 
@@ -66,8 +66,8 @@ class PipelineAdapter(Adapter):
         component = _component(self._name(method, pipeline, call))
         if method == "preprocess" and isinstance(pipeline, getattr(self._base, "ChunkPipeline", ())):
             return Chunking(component, call, lambda: Guard(_place, (serving, True)))
-        size = _rows(args[1]) if method == "forward" and call.kept and len(args) > 1 else None
-        return Guard(_place, (serving, True), Block(component, None, size))
+        batch = _tensor_in(first_of(args, kwargs, 1)) if method == "forward" and call.kept else None
+        return Timing(_place, (serving, True), component, None, batch)
 
     def _choose_turn(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> Guard | None:
         serving = self.lazy_calls.get(args[0])
@@ -129,7 +129,7 @@ class _Turn(Guard):
         self._serving.ended_by = error[0]
 
 
-def _rows(inputs: Any) -> int | None:
-    """Of a batch for the model, which holds flags and text beside its tensors."""
-    values = inputs.values() if hasattr(inputs, "values") and hasattr(inputs, "keys") else (inputs,)
-    return next((batch_size((each,), {}) for each in values if hasattr(type(each), "shape")), None)
+def _tensor_in(inputs: Any) -> Any:
+    """A batch for the model holds flags and text beside its tensors."""
+    values = inputs.values() if isinstance(inputs, Mapping) else (inputs,)
+    return next((each for each in values if hasattr(type(each), "shape")), None)

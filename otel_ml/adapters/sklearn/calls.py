@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.sklearn import composites, private
+from otel_ml.adapters.sklearn.composites import Stages
 from otel_ml.adapters.sklearn.scopes import NO_STAGES, Roster, Scope, scope
 from otel_ml.adapters.sklearn.workers import Entry, Tasks
-from otel_ml.adapters.stages.guards import Guard
+from otel_ml.adapters.stages.guards import Guard, Timing, first_of, size_of
 from otel_ml.adapters.stages.hooks import Hooks
 from otel_ml.adapters.stages.naming import Path, names_of
-from otel_ml.recording.components import Block, Component
-from otel_ml.recording.components.scopes import batch_size
+from otel_ml.recording.components import DURATION, Component
 from otel_ml.telemetry.step import EVAL, TRAIN
 
 # With None, a method has the mode of what it is called from: fitting transforms too.
@@ -45,47 +46,48 @@ def instrument(patches: Patches) -> list[str]:
     return [name for name, found in (("_BaseComposition", base), ("Parallel", parallel)) if found is None]
 
 
-def hook_stages(stages: list[tuple[str, Any]]) -> None:
+def hook_stages(stages: Stages) -> None:
     if (hooks := _hooks) is not None:
         for _, stage in stages:
             hooks.add(type(stage), _STAGE_METHODS)
 
 
 def _is_wanted(estimator: Any) -> bool:
-    return composites.is_composite(estimator) or estimator in scope.get().roster
+    return estimator in scope.get().roster or composites.list_name(type(estimator)) is not None
 
 
 def _choose(method: str, args: list[Any], kwargs: dict[str, Any]) -> Guard | None:
     estimator, outer, hooks = args[0], scope.get(), _hooks
     if hooks is None or not hooks.patches.active or outer.estimator is estimator:
         return None
-    is_stage, is_composite = estimator in outer.roster, composites.is_composite(estimator)
+    step = outer.roster.step_of(estimator)
     if method == _CLONE:
-        return _Cloning(outer, outer.roster.step_of(estimator)) if is_stage else None
-    if is_stage:
-        path, names = (*outer.path, outer.roster.step_of(estimator)), outer.names
-    elif is_composite:
-        path, names = _as_outermost(estimator, outer)
+        return None if step is None else _Cloning(outer, step)
+    stages = composites.declared(estimator) if composites.list_name(type(estimator)) else None
+    if step is not None:
+        path, names = (*outer.path, step), outer.names
+    elif stages is not None:
+        path, names = _as_outermost(estimator, stages, outer)
     else:
         return None
 
     mode, roster = _MODES[method] or outer.mode, NO_STAGES
-    if is_composite:
-        stages = composites.declared(estimator) if _MODES[method] == TRAIN else composites.fitted(estimator)
-        roster = Roster(stages)
-        hook_stages(stages)
-    name, size = names.get(path) or type(estimator).__name__, batch_size(tuple(args[1:2]), kwargs)
+    if stages:
+        called = stages if _MODES[method] == TRAIN else composites.fitted(estimator, stages)
+        roster = Roster(called)
+        hook_stages(called)
+    name, batch = names.get(path) or type(estimator).__name__, first_of(args, kwargs, 1)
     inner = Scope(estimator, path, names, roster, mode)
     if outer.log is None:
-        return Guard(scope, inner, Block(_component(name), mode, size, estimator))
-    entry = Entry(name, mode, size, estimator if outer.has_marks else None)
+        return Timing(scope, inner, _component(name, None, DURATION, mode), estimator, batch)
+    entry = Entry(name, mode, size_of(batch), estimator if outer.has_marks else None)
     outer.log.append(entry)
     return Guard(scope, inner._replace(log=entry.inside, has_marks=outer.has_marks), entry)
 
 
-def _as_outermost(composite: Any, outer: Scope) -> tuple[Path, Any]:
+def _as_outermost(composite: Any, stages: Stages, outer: Scope) -> tuple[Path, Mapping[Path, str]]:
     """One that a stage hides, as a search does, has that stage's step in all its names."""
-    names = names_of(tuple(composites.tree(composite)))
+    names = names_of(tuple(composites.tree(composite, stages)))
     if outer.estimator is None:
         return (), names
     holder = outer.path[-1] if outer.path else "inner"

@@ -2,63 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 from otel_ml.adapters.stages.naming import Path
 
+Stages = list[tuple[str, Any]]
+
 # Where each lists its stages.
 _LISTS = {"Pipeline": "steps", "FeatureUnion": "transformer_list", "ColumnTransformer": "transformers"}
 # Where searches, ensembles and other wrappers keep what they wrap.
 _WRAPPED = ("estimator", "estimators", "final_estimator", "regressor")
+_SEQUENCE, _NO_STAGE = (list, tuple), (str, type, type(None))
 
 
-@lru_cache(maxsize=1024)
-def list_name(kind: type) -> str | None:
+def _list_name(kind: type) -> str | None:
     """None for a class that is no composite."""
     own = (each.__name__ for each in kind.__mro__ if str(each.__module__).startswith("sklearn."))
     return next(filter(None, map(_LISTS.get, own)), None)
 
 
-def is_composite(estimator: Any) -> bool:
-    return _list_of(estimator) is not None
+list_name: Callable[[type], str | None] = lru_cache(maxsize=1024)(_list_name)
 
 
-def _list_of(estimator: Any) -> str | None:
-    kind: type = type(estimator)
-    return list_name(kind)
-
-
-def declared(estimator: Any) -> list[tuple[str, Any]]:
-    """Its stages' names and estimators, without "drop" and "passthrough". Empty for a plain estimator."""
-    name = _list_of(estimator)
-    if name is None:
-        return []
-    stages = _stages(getattr(estimator, name, None))
+def declared(composite: Any) -> Stages:
+    """Its stages' names and estimators, without "drop" and "passthrough"."""
+    name = list_name(type(composite))
+    stages = _stages(getattr(composite, str(name), None))
     if name == "transformers":
-        stages += _stages([("remainder", getattr(estimator, "remainder", None))])
+        stages += _stages([("remainder", getattr(composite, "remainder", None))])
     return stages
 
 
-def fitted(estimator: Any) -> list[tuple[str, Any]]:
-    """A `ColumnTransformer` leaves what it was given alone, and uses fitted copies."""
-    stages = declared(estimator)
-    if _list_of(estimator) != "transformers":
+def fitted(composite: Any, stages: Stages) -> Stages:
+    """A `ColumnTransformer` leaves its declared stages alone, and uses fitted copies."""
+    if list_name(type(composite)) != "transformers":
         return stages
     names = {name for name, _ in stages}
-    return [stage for stage in _stages(getattr(estimator, "transformers_", None)) if stage[0] in names]
+    return [stage for stage in _stages(getattr(composite, "transformers_", None)) if stage[0] in names]
 
 
-def tree(estimator: Any, path: Path = ()) -> Iterator[tuple[Path, str]]:
+def tree(composite: Any, stages: Stages, path: Path = ()) -> list[tuple[Path, str]]:
     """The path and class of it and of every stage under it."""
-    yield path, type(estimator).__name__
-    for name, stage in declared(estimator):
-        yield from tree(stage, (*path, name))
+    found = [(path, type(composite).__name__)]
+    for name, stage in stages:
+        if list_name(type(stage)):
+            found += tree(stage, declared(stage), (*path, name))
+        else:
+            found.append(((*path, name), type(stage).__name__))
+    return found
 
 
 def holds_composite(value: Any, depth: int = 4) -> bool:
-    if is_composite(value):
+    if list_name(type(value)):
         return True
     if not depth or not hasattr(type(value), "get_params"):
         return False
@@ -69,14 +66,10 @@ def holds_composite(value: Any, depth: int = 4) -> bool:
     return False
 
 
-def _stages(entries: Any) -> list[tuple[str, Any]]:
+def _stages(entries: Any) -> Stages:
     """What is malformed is left for scikit-learn to refuse."""
-    if not isinstance(entries, list | tuple):
-        return []
     return [
         (str(entry[0]), entry[1])
-        for entry in entries
-        if isinstance(entry, list | tuple)
-        and len(entry) > 1
-        and not (entry[1] is None or isinstance(entry[1], str | type))
+        for entry in (entries if isinstance(entries, _SEQUENCE) else ())
+        if isinstance(entry, _SEQUENCE) and len(entry) > 1 and not isinstance(entry[1], _NO_STAGE)
     ]

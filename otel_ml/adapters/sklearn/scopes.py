@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from otel_ml.adapters.sklearn.composites import Stages
 from otel_ml.adapters.stages.naming import Path
 
 if TYPE_CHECKING:
@@ -16,27 +16,29 @@ if TYPE_CHECKING:
 class Roster:
     """The stages of one call of a composite. They are known by identity, which their clones inherit."""
 
-    def __init__(self, stages: list[tuple[str, Any]]) -> None:
-        self._steps: dict[object, deque[str]] = {}
-        self._kept = [stage for _, stage in stages]  # So that no other object gets their ids.
+    def __init__(self, stages: Stages) -> None:
+        self._steps: dict[object, list[str]] = {}
+        self._kept: list[object] = [stages]  # So that no other object gets their ids.
         for step, stage in stages:
-            self._steps.setdefault(id(stage), deque()).append(step)
+            self._steps.setdefault(id(stage), []).append(step)
             if not hasattr(type(stage), "__sklearn_clone__"):  # Its cloning cannot be seen.
-                self._steps.setdefault(type(stage), deque()).append(step)
+                self._steps.setdefault(type(stage), []).append(step)
 
     def __contains__(self, estimator: object) -> bool:
         return id(estimator) in self._steps or type(estimator) in self._steps
 
-    def step_of(self, estimator: object) -> str:
-        """An estimator that is listed under several names has them in turn."""
-        steps = self._steps.get(id(estimator)) or self._steps[type(estimator)]
-        step = steps[0]
-        steps.rotate(-1)
-        return step
+    def step_of(self, estimator: object) -> str | None:
+        """None if it is no stage. An estimator that is listed under several names has them in turn."""
+        steps = self._steps.get(id(estimator)) or self._steps.get(type(estimator))
+        if steps is None:
+            return None
+        if len(steps) > 1:
+            steps[:] = *steps[1:], steps[0]
+        return steps[-1]
 
     def add_clone(self, step: str, clone: object) -> None:
         self._kept.append(clone)
-        self._steps.setdefault(id(clone), deque([step]))
+        self._steps.setdefault(id(clone), [step])
 
 
 NO_STAGES = Roster([])

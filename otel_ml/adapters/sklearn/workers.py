@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 from otel_ml._faults import contain
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.sklearn import composites, private
+from otel_ml.adapters.sklearn.composites import Stages
 from otel_ml.adapters.sklearn.scopes import Roster, Scope, scope
 from otel_ml.adapters.stages.guards import Guard, Guarded
 from otel_ml.recording.components import Block, Call, Carried, Component, current, record
@@ -25,8 +26,6 @@ from otel_ml.telemetry.step import EVAL
 
 # What these packages' tasks do with a model, apart from fitting it, is to evaluate it.
 _EVALUATING = ("sklearn.model_selection.", "sklearn.inspection.", "sklearn.feature_selection.")
-
-Stages = list[tuple[str, Any]]
 
 
 class Entry:
@@ -81,7 +80,7 @@ class Tasks(Guard):
         try:
             if (function := private.function_of(task)) is not None:
                 given, outer = (*task[1], *task[2].values()), self.outer
-                stages = [(outer.roster.step_of(each), each) for each in given if each in outer.roster]
+                stages = [(step, each) for each in given if (step := outer.roster.step_of(each)) is not None]
                 if stages or any(map(composites.holds_composite, given)):
                     private.replace_function(task, _Task(function, self, stages))
         except Exception as error:

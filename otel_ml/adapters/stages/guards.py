@@ -9,6 +9,9 @@ from operator import itemgetter
 from typing import Any
 
 from otel_ml._faults import contain
+from otel_ml.recording.components import Component
+from otel_ml.recording.components.calls import begin, end
+from otel_ml.recording.components.scopes import batch_size
 
 
 class Guard:
@@ -36,6 +39,41 @@ class Guard:
         return result
 
 
+class Timing(Guard):
+    """A call of a component, which is `owner`'s. The `batch` is measured only for a span that is kept."""
+
+    __slots__ = ("_batch", "_call", "_component", "_owner")
+
+    def __init__(
+        self, variable: ContextVar[Any], value: object, component: Component, owner: object, batch: object
+    ) -> None:
+        self._variable, self._value = variable, value
+        self._component, self._owner, self._batch = component, owner, batch
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+        self._call = call = begin(self._component)
+        if call is not None:
+            call.owner = self._owner
+            if call.kept:
+                call.size = size_of(self._batch)
+
+    def __exit__(self, *error: Any) -> None:
+        if self._call is not None:
+            end(self._call, error[1])
+        self._variable.reset(self._token)
+
+
+def first_of(args: list[Any], kwargs: dict[str, Any], skip: int = 0) -> Any:
+    """A call's first argument, however it was passed."""
+    return args[skip] if len(args) > skip else next(iter(kwargs.values()), None)
+
+
+def size_of(batch: object) -> int | None:
+    """To a pipeline, a tuple is a batch too."""
+    return len(batch) if type(batch) is tuple else batch_size((batch,), {})
+
+
 # It is given a call's arguments, and may replace some. None lets the call through.
 Choose = Callable[[list[Any], dict[str, Any]], Guard | None]
 
@@ -55,7 +93,6 @@ class StandIn:
 class Guarded(StandIn):
     def __init__(self, function: Callable[..., Any], choose: Choose) -> None:
         self.__wrapped__, self._choose = function, choose
-        self.__doc__, self.__module__ = function.__doc__, getattr(function, "__module__", "")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments, guard = list(args), None

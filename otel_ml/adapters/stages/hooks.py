@@ -86,6 +86,7 @@ class Hook(StandIn):
         guarded = self._guarded
         if guarded is None or guarded.__wrapped__ is not method.__func__:
             guarded = self._guarded = Guarded(method.__func__, self._choose)
+            guarded.__doc__, guarded.__module__ = method.__doc__, getattr(method, "__module__", "")
         return MethodType(guarded, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

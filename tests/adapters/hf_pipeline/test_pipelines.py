@@ -11,6 +11,7 @@ from transformers import Pipeline, TextClassificationPipeline, ZeroShotClassific
 from transformers.pipelines.pt_utils import PipelineIterator
 
 import otel_ml
+from otel_ml.store import components
 from tests.adapters.hf_pipeline.tiny import TEXTS, Own, Texts, parts, pipeline
 from tests.adapters.stages.counting import attributes, counts, parents, seconds
 from tests.recorded import ROOT, Recorded, python
@@ -205,5 +206,5 @@ def test_the_example(tmp_path):
     assert "otel_ml" not in code
     result = python(code, tmp_path, OTEL_ML_ENABLED="true", OTEL_ML_OUT_DIR="run", HF_HUB_OFFLINE="1")
     assert len(result.stdout.splitlines()) == 2
-    found = {row.name: row.count for row in Recorded(tmp_path / "run").run.components()}
+    found = {row.name: row.count for row in components.read(Recorded(tmp_path / "run").run)}
     assert found == expected(CLASSIFIER, 21, 20 + 64, 20 + 8)

@@ -13,6 +13,7 @@ from sklearn.pipeline import FeatureUnion, Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardScaler
 
 import otel_ml
+from otel_ml.store import components
 from tests.adapters.sklearn_.pipelines import NESTED_PARENTS, Duck, Stage, X, Y, nested, plain
 from tests.adapters.stages.counting import counts, histogram, parents, seconds
 from tests.recorded import ROOT, Recorded, python
@@ -74,8 +75,8 @@ def test_what_is_passed_through_or_dropped_is_no_stage(record):
 
 
 def test_memory_counts_only_the_stages_that_ran(record, tmp_path):
-    def model(components):
-        steps = [("a", PCA(3)), ("b", PCA(components)), ("model", LogisticRegression())]
+    def model(size):
+        steps = [("a", PCA(3)), ("b", PCA(size)), ("model", LogisticRegression())]
         return Pipeline(steps, memory=str(tmp_path / "cache"))
 
     with record():
@@ -248,7 +249,7 @@ def test_the_programs_own_components_count_once_in_workers(tmp_path):
         cross_val_score(model, [[0], [1]] * 3, [0, 1] * 3, cv=3, n_jobs=2)
     """
     python(script, tmp_path)
-    found = {(row.name, row.mode): row.count for row in Recorded(tmp_path / "run").run.components()}
+    found = {(row.name, row.mode): row.count for row in components.read(Recorded(tmp_path / "run").run)}
     names = (*PLAIN[::2], "FunctionTransformer", "clean", "Scaler")
     assert found == {(name, mode): 3 for name in names for mode in ("train", "eval")}
 

@@ -112,8 +112,8 @@ def test_named_inputs_unused_components_and_batches(record):
 
 def test_a_model_with_no_config_is_profiled(record):
     with record():
-        Model("x", "x", pipe=[Element(Pause()), Element(lambda batch: batch), Element(sorted)])(["a"])
-    assert counts() == dict.fromkeys(["Model", "Pause", "<lambda>", "sorted"], 1)
+        Model("x", "x", pipe=[Element(Pause()), Element(lambda batch: batch), *[Element(sorted)] * 2])(["a"])
+    assert counts() == dict.fromkeys(["Model", "Pause", "<lambda>", "sorted[2]", "sorted[3]"], 1)
 
 
 def test_a_model_from_before_init_says_so_and_can_be_watched(record, warnings_said):
