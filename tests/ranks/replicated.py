@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import all_reduce
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import otel_ml
@@ -143,6 +144,26 @@ def slow_by_hand():
         optimizer.step()
 
 
+def collectives():
+    """A step for each, in which the first rank waits for the second."""
+    mesh, value = init_device_mesh("cpu", (2,)), torch.ones(2)
+    calls = [
+        lambda: dist.all_reduce(value),
+        lambda: dist.broadcast(value, 1),
+        lambda: dist.all_gather([value.clone(), value.clone()], value),
+        lambda: dist.all_gather_object([None, None], rank),
+        lambda: dist.send(value, 0) if rank else dist.recv(value, 1),
+        dist.monitored_barrier,
+        lambda: DTensor.from_local(value, mesh, [Shard(0)]).full_tensor(),
+    ]
+    for call in calls:
+        call()  # The first time, it may import.
+        dist.barrier()
+        with otel_ml.step():
+            time.sleep(3 * DELAY * rank)
+            call()
+
+
 def saving_on_a_thread():
     group = dist.new_group()
     thread = threading.Thread(target=lambda: (time.sleep(5 * DELAY * rank), dist.barrier(group)))
@@ -180,7 +201,7 @@ if __name__ == "__main__":
     record(healthy, trace_interval=1)
     record(healthy, "raw", collections="weights,gradients,optimizer_variables", save_interval=10)
     record(healthy, "all", collections="weights", save_interval=10, include_workers="all")
-    for program in (drifting, bypassed, unsynchronised, uneven, saving_on_a_thread, compiled):
+    for program in (drifting, bypassed, unsynchronised, uneven, collectives, saving_on_a_thread, compiled):
         record(program)
     for program in (slow_backward, slow_outside, slow_before_a_barrier, slow_by_hand):
         record(program)

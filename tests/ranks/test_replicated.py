@@ -116,6 +116,11 @@ def test_a_slow_ranks_time_is_its_own_and_the_others_is_waiting(folder, name, ph
     assert (sum(spent.clip(0) for spent in table.phases.values()) == table.durations).all()
 
 
+def test_each_kind_of_collective_is_waiting(folder):
+    table = otel_ml.open_run(folder / "collectives").step_table(worker="worker_0")
+    assert (table.phases["wait"] > table.durations / 2).tolist() == [True] * 7
+
+
 def test_another_threads_wait_is_no_steps(folder):
     assert list(seconds(otel_ml.open_run(folder / "saving_on_a_thread"), "worker_0")) == ["other"]
 

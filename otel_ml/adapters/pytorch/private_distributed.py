@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 FSDP_COLLECTIVES = "torch.distributed.fsdp._fully_shard._fsdp_collectives"
+FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
 
 _HOOKS_THAT_DO_NOT_AVERAGE = ("post_localSGD_hook", "debugging_hooks")
 

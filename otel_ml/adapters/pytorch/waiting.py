@@ -1,7 +1,7 @@
 """The phase `wait`: where a rank stands still until the others have caught up.
 
 The collectives themselves are left alone, because `torch.compile` and point-to-point batches know them by
-identity, and scripts import them by name. They all end in `Work.wait`, except for those that DDP runs in C++.
+identity, and scripts import them by name. Most end in `Work.wait`; those of DDP and DTensor end in C++.
 """
 
 from __future__ import annotations
@@ -37,14 +37,17 @@ class Waiting:
         self._replace(torch.distributed.Work, "wait", self._timed_work)
         self._replace(DistributedDataParallel, "_sync_buffers", self._timed)
         self._replace(DistributedDataParallel, "_pre_forward", self._noting_wrapper)
+        self._replace(torch.distributed.ProcessGroup, "monitored_barrier", self._timed)
         imports = ImportWatcher()
         self._patches.on_undo(imports.stop)
-        imports.when_imported(private_distributed.FSDP_COLLECTIVES, lambda: unseen(self._patch_fsdp, (), {}))
+        for name in (private_distributed.FSDP_COLLECTIVES, private_distributed.FUNCTIONAL_COLLECTIVES):
+            imports.when_imported(name, functools.partial(unseen, self._patch_imported, name, None))
 
-    def _patch_fsdp(self, *_: object) -> None:
-        self._replace(
-            sys.modules[private_distributed.FSDP_COLLECTIVES], "_wait_all_gather", self._timed_gather
-        )
+    def _patch_imported(self, name: str, _: None) -> None:
+        module = sys.modules[name]
+        self._replace(module, "_wait_all_gather", self._timed_gather)
+        for method in ("wait", "trigger_wait"):  # DTensor's collectives end here.
+            self._replace(getattr(module, "AsyncCollectiveTensor", None), method, self._timed)
 
     def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
         if (original := getattr(owner, name, None)) is not None:
