@@ -130,7 +130,7 @@ class Movements:
                 change, size = float(np.linalg.norm(after - before)), float(np.linalg.norm(before))
             still = not change and np.array_equal(self._last.get(name, ()), after)
             # A sparse gradient may miss the sample, so it counts only if it has moved it.
-            pushed = bool(change) or ((push := _sample(gradient)) is not None and bool(push.any()))
+            pushed = bool(change if (push := _sample(gradient)) is None else push.any())
             movements.append(evidence.Movement(name, owned, change, size, pushed, still))
             self._last[name] = after
         evidence.note_updates(step, movements)

@@ -206,6 +206,7 @@ class Backward:
             reached = {tag for _, tag in found}
             for each in tagged:
                 each.unused = complete and each.tag not in reached
+        context.origins.settle_unused(loop.work)
         work = loop.backward(now())
         for index, loss in enumerate(losses):
             self._add_loss(work, loss, weights[index] if index < len(weights) else None)

@@ -17,6 +17,7 @@ from otel_ml.adapters.pytorch import graphs, private
 from otel_ml.adapters.pytorch.batches import count_tokens, first_tensor, glimpse, size_of_input
 from otel_ml.adapters.pytorch.capture import by_key
 from otel_ml.adapters.pytorch.context import Context, Root
+from otel_ml.adapters.pytorch.evidence.origin import is_bad_loss
 from otel_ml.adapters.pytorch.evidence.units import ACTIVATIONS
 from otel_ml.adapters.pytorch.models import is_loss
 from otel_ml.adapters.pytorch.wrapping import End
@@ -126,6 +127,8 @@ class Forward:
             context.stamp(loop, work, FORWARD, start, error)
             if not root.is_loss:
                 return
+            if work.learns and is_bad_loss(output):
+                context.origins.in_loss_module(loop, work, root.name, output)
             # A train step's loss comes from its backward pass. Until one has been seen to follow a batch
             # from this source, though, it may be evaluation that forgot `no_grad` and `eval`.
             if work.learns and work.source is not None and work.source.trains and not loop.look(work):

@@ -17,6 +17,7 @@ import torch
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.batches import count_parts, count_tokens, glimpse, size_of_batch, size_of_input
 from otel_ml.adapters.pytorch.context import Context, Root
+from otel_ml.adapters.pytorch.evidence.origin import is_bad_loss
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Pass
@@ -169,10 +170,13 @@ class Steady:
     def _returned(self, output: object, error: BaseException | None) -> None:
         self._close((self._tell_phase, FORWARD, self._start, now()), error)
 
-    def _scored(self, output: object, error: BaseException | None) -> None:
+    def _scored(self, output: Any, error: BaseException | None) -> None:
         if self._source is None:
             self._losses.append((self._loss_name, output))
         self._close((self._tell_loss, self._start, now()), error)
+        if is_bad_loss(output) and self._is_sound:
+            self._leave(None)
+            self._context.origins.in_loss_module(self._loop, self._work, self._loss_name, output)
 
     def _propagated(self, result: object, error: BaseException | None) -> None:
         self._close((self._tell_phase, BACKWARD, self._start, now()), error)

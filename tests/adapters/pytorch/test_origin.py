@@ -207,6 +207,67 @@ def test_a_checkpointed_block_is_not_run_again(record):
     assert ours == calls() and list(map(said, origins(recorded))) == [(0, "module", "last")]
 
 
+def test_inside_a_checkpointed_block_only_the_block_is_named(record):
+    with record() as recorded:
+        model = Deep()
+        model.decoder.fault.does = FAULTS["log"]
+        model.forward = lambda x: model.head(checkpoint(model.decoder, model.embed(x), use_reentrant=False))
+        model(data()[0]).mean().backward()
+    assert list(map(said, origins(recorded))) == [(0, "module", "decoder")]
+
+
+def test_a_compiled_model_is_named_whole_and_its_batch_and_gradients_are_checked(record):
+    def compiled(fault):
+        torch.compiler.reset()
+        with record() as recorded:
+            model = Deep()
+            call, optimizer = torch.compile(model, backend="aot_eager"), torch.optim.SGD(model.parameters())
+            for step in range(6):
+                x = fault(model, data()[0]) if step == 4 else data()[0]
+                call(x).square().mean().backward()
+                optimizer.step()
+        return list(map(said, origins(recorded)))
+
+    def gradient(model, x):
+        model.embed.bias.register_hook(lambda each: each / 0)
+        return x
+
+    assert compiled(lambda model, x: x / 0) == [(4, "input", "input")]
+    assert compiled(gradient) == [(4, "gradient", "gradient/Deep_embed.bias")]
+    assert compiled(lambda model, x: setattr(model.last, "does", FAULTS["division"]) or x) == [
+        (4, "module", "Deep")
+    ]
+
+
+def test_memory_that_was_freed_under_a_saved_tensor_is_not_read(record):
+    """As FSDP does with its weights between the forward and the backward pass."""
+    with record() as recorded:
+        model, weight = Deep(), torch.randn(3, 1_000_000)
+        output = model(data()[0]) @ weight
+        loss = output.sum() / 0 + output.sum()
+        weight.untyped_storage().resize_(0)
+        loss.register_hook(lambda _: weight.untyped_storage().resize_(12_000_000) and None)
+        loss.backward()
+    assert list(map(said, origins(recorded))) == [(0, "loss", "loss")]
+
+
+@pytest.mark.parametrize("at", [2, AT])
+@pytest.mark.parametrize("then", ["break", "continue", "mend"])
+def test_a_loss_that_the_program_keeps_from_backward_counts_unless_it_is_mended(record, at, then):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        for step, (x, y) in enumerate(loader(at + 3)):
+            optimizer.zero_grad()
+            loss = criterion(output := model(x), y * 0 - 100 if step == at else y)
+            if loss.isnan() and then == "break":
+                break
+            if loss.isnan() and then == "continue":
+                continue
+            (output.sum() * 0 if loss.isnan() else loss).backward()
+            optimizer.step()
+    assert list(map(said, origins(recorded))) == [(at, "loss", "CrossEntropyLoss")] * (then != "mend")
+
+
 def test_a_last_bad_update_shows_in_evaluation(record):
     with record() as recorded:
         model, optimizer, criterion = setup()

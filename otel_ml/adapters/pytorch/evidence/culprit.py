@@ -68,9 +68,10 @@ class Cause(enum.Enum):
 
 class Culprit(NamedTuple):
     number: int  # Of its node.
-    operation: str
+    operation: str | None
     cause: Cause
     tensor: torch.Tensor | None  # The first that was seen to be spoilt.
+    since: int | None = None  # It may as well be any node from this one on.
 
 
 def health(tensor: torch.Tensor) -> tuple[Health, float]:
@@ -102,6 +103,7 @@ class _Node:
     health: dict[int, Health] = field(default_factory=dict)  # Of each output that was seen.
     spoilt: torch.Tensor | None = None
     cause: Cause | None = None
+    hidden: bool = False  # What it saved cannot be read, as in a checkpointed block.
     risky: bool = False  # Its operands are huge, or masked.
     inputs: list[tuple[_Node, int]] = field(default_factory=list)
 
@@ -112,7 +114,12 @@ def find(loss: torch.Tensor) -> Culprit | None:
         return None
     reached = _search(loss)
     first = min((each for each in reached if each.cause or each.spoilt is not None), key=_order)
-    blamed, cause = (first, first.cause) if first.cause else _blame(first)
+    if first.cause or first.operation in _PARTIAL:
+        return Culprit(first.number, first.operation, first.cause or Cause.OPERATION, first.spoilt)
+    suspects = _suspects(first)
+    if hidden := [each.number for each in suspects if each.hidden]:
+        return Culprit(hidden[-1], None, Cause.LIKELY, first.spoilt, since=hidden[0])
+    blamed, cause = _blame(suspects)
     return Culprit(blamed.number, blamed.operation, cause, first.spoilt)
 
 
@@ -143,6 +150,7 @@ def _search(loss: torch.Tensor) -> list[_Node]:
         if _is_finite(each):
             continue
         saved = list(private.saved_tensors(each.node))
+        each.hidden = not saved and private.saves_tensors(each.node)
         for _, tensor in saved:
             if tensor.grad_fn is not None and tensor.output_nr not in (maker := entry(tensor.grad_fn)).health:
                 state = maker.health[tensor.output_nr] = health(tensor)[0]
@@ -171,29 +179,36 @@ def _judge(node: _Node, saved: list[tuple[str, torch.Tensor]]) -> None:
     operand, is_undefined = _UNDEFINED.get(node.operation, ("", torch.isnan))
     if operand == "total_weight" and private.saved_setting(node.node, "reduction") != _MEAN:
         operand = ""  # A mean over no targets is undefined. Their sum is not, and leaves the same trace.
-    if any(name == operand and is_undefined(private.local(each)).any() for name, each in saved):
+    if any(name == operand and _is_number(each) and is_undefined(each).any() for name, each in saved):
         node.cause = Cause.OPERATION
     if operands:
         largest = math.prod(max(health(each)[1], 1.0) for each in operands)
         node.risky = largest * _NEAR_OVERFLOW > torch.finfo(operands[0].dtype).max
 
 
-def _blame(spoilt: _Node) -> tuple[_Node, Cause]:
-    """Among the first node whose output is spoilt, and those before it of which nothing is known."""
-    if spoilt.operation in _PARTIAL:
-        return spoilt, Cause.OPERATION
+def _is_number(tensor: torch.Tensor) -> bool:
+    """Also an integer that the program wrote, as in `x / 0`."""
+    return private.is_plain(tensor) or (type(tensor) is torch.Tensor and tensor.dtype is torch.int64)
+
+
+def _suspects(spoilt: _Node) -> list[_Node]:
+    """The first node whose output is spoilt, after those before it of which nothing is known."""
     suspects, waiting = {id(spoilt): spoilt}, [spoilt]
     while waiting:
         for each, output in waiting.pop().inputs:
             if id(each) not in suspects and each.health.get(output) is not Health.FINITE:
                 suspects[id(each)] = each
                 waiting.append(each)
-    ordered = sorted(suspects.values(), key=_order)
-    if risky := [each for each in ordered if each.risky and each.operation not in _CARRIERS]:
+    return sorted(suspects.values(), key=_order)
+
+
+def _blame(suspects: list[_Node]) -> tuple[_Node, Cause]:
+    able = [each for each in suspects if each.operation not in _CARRIERS]
+    if risky := [each for each in able if each.risky]:
         return risky[0], Cause.LIKELY
-    if takers := [each for each in ordered if _takes_in(each)]:
+    if takers := [each for each in suspects if _takes_in(each)]:
         return takers[0], Cause.UNSAVED
-    return next((each for each in reversed(ordered) if each.operation not in _CARRIERS), spoilt), Cause.LIKELY
+    return (able or suspects)[-1], Cause.LIKELY
 
 
 def _takes_in(node: _Node) -> bool:

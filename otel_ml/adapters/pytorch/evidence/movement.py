@@ -42,7 +42,7 @@ class Movements:
         if not evidence.is_summarised(look):
             return None
         with evidence.charged(self._context.run.recorder), unobserved():
-            before = [(name, each, self._sample(each)) for name, each in parameters if each.requires_grad]
+            before = [(name, each, self._sample(each)) for name, each in parameters if self._is_ours(each)]
         return partial(self._update_ends, before)
 
     def _update_ends(self, before: list[tuple[str, torch.Tensor, torch.Tensor | None]], step: Pass) -> None:
@@ -65,7 +65,11 @@ class Movements:
         optimizers = [optimizer for optimizer, _ in self._context.updaters.items()]
         owned = {id(each) for o in optimizers for group in o.param_groups for each in group["params"]}
         parameters = self._context.parameters(step.taught or step.models)
-        return [(name, each) for name, each in parameters if each.requires_grad and id(each) not in owned]
+        return [(name, each) for name, each in parameters if id(each) not in owned and self._is_ours(each)]
+
+    def _is_ours(self, parameter: torch.Tensor) -> bool:
+        """Of replicas, the first rank's stands for all."""
+        return parameter.requires_grad and not self._context.models.replicas.is_copy(parameter)
 
     def _row(self, name: str, parameter: torch.Tensor, before: torch.Tensor | None) -> _Row | None:
         if not parameter.is_leaf or parameter.grad is None or (after := self._sample(parameter)) is None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from otel_ml.adapters.pytorch import graphs, private
+from otel_ml.adapters.pytorch import devices, graphs, private
 from otel_ml.adapters.pytorch.evidence import culprit
 from otel_ml.adapters.pytorch.evidence.culprit import Cause, Culprit, Health, health
 from otel_ml.adapters.pytorch.evidence.layers import Call, Calls
@@ -37,6 +38,7 @@ class Origins:
         self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
         self._evaluated: weakref.WeakSet[Any] = weakref.WeakSet()
         self._versions: ByIdentity[int] = ByIdentity()
+        self._unused: tuple[Pass, int, Origin] | None = None  # A bad loss's pass, step and origin.
 
     def remember_versions(self, parameters: Iterable[torch.Tensor]) -> None:
         """An optimizer changes each equally often, so one that the program has written to stands out."""
@@ -57,6 +59,25 @@ class Origins:
             loop.done.note(ORIGIN, **origin | {"ago": 0})
         else:
             work.note(ORIGIN, **{"ago": 0} | origin)
+
+    def in_loss_module(self, loop: Loop, work: Pass, name: str, loss: torch.Tensor) -> None:
+        """It has returned this in training. A program that checks for NaN never lets it reach `backward`."""
+        if self._unused is None and not any(map(self.has_examined, work.models)):
+            with unobserved():
+                origin = self._in_weights(work) or self._in_graph(work, loss)
+            origin |= (
+                {"subject": name} if origin["where"] == "loss" else {}
+            )  # Its call is not in the trail yet.
+            run = self._context.run
+            marked, lane = run.current(), run.recorder.lane(TRAIN)
+            self._unused = work, marked.number if marked else lane.upcoming + (loop.done is not None), origin
+
+    def settle_unused(self, backward: Pass | None = None) -> None:
+        """If its own pass goes on to `backward`, the loss that is given there decides."""
+        if self._unused is not None:
+            (work, step, origin), self._unused = self._unused, None
+            if work is not backward and self._is_news(work, self._trained):
+                self._context.run.recorder.note(ORIGIN, {"ago": 0} | origin, TRAIN, step)
 
     def in_evaluation(self, work: Pass) -> None:
         """Its loss is not finite, and there is no graph."""
@@ -177,15 +198,19 @@ class Origins:
             return origin | _counts(found.tensor) | {"batch_finite": False}
         if (batch := self._batch()) and all(each is not None for each in batch):
             origin["batch_finite"] = not in_batch
-        return _counts(found.tensor) | origin
+        return _counts(found.tensor) | {key: value for key, value in origin.items() if value is not None}
 
     def _place(self, work: Pass, found: Culprit, first: int) -> Origin:
         calls = Calls(self._context, first)
-        around = list(calls.around(found.number))
+        around = [
+            call for call in calls.around(found.number) if found.since is None or call.start <= found.since
+        ]
         inner, before = next(iter(around), None), calls.layer_before(found.number)
         was_given = found.cause is Cause.CONSTANT and found.tensor is not None and found.tensor.ndim > 0
         if (was_given or found.cause is Cause.UNSAVED) and (constant := self._in_constants(work)):
             return constant
+        if found.since is not None and before is not None:
+            return {"where": "module", "subject": inner.name if inner else before.model}
         among_layers = before is not None and next(calls.layers_after(found.number), None) is not None
         if (inner is None or inner.model is None) and not among_layers:
             if was_given or (found.cause is Cause.UNSAVED and found.operation == "Sub"):
@@ -207,6 +232,15 @@ class Origins:
         own = [call for call in earlier if not type(call.module).__module__.startswith("torch.")]
         frozen = [call for call in earlier if call.has_weights]
         return {"where": "module", "subject": (own or frozen[::-1] or around[1:] or around)[0].name}
+
+
+def is_bad_loss(output: Any) -> bool:
+    """As far as can be told for nothing."""
+    if type(output) is not torch.Tensor or output.ndim or not devices.on_host(output):
+        return False
+    return (
+        not private.is_transformed(output) and output.is_floating_point() and not math.isfinite(output.item())
+    )
 
 
 def _gradient(name: str, bad: Named) -> Origin:
