@@ -100,7 +100,8 @@ def train(step_seconds, save_interval, prepare=saving_by_hand, **settings):
                     channel._sent = -1e9
                 recorder.tick()
             for channel in recorder.pipeline.destinations._channels:
-                channel.outbox.wait()
+                if hasattr(channel, "outbox"):  # The run folder's has none of its own.
+                    channel.outbox.wait()
     otel_ml.shutdown()
     time.time_ns, time.perf_counter_ns = real_clock
 
