@@ -32,6 +32,7 @@ class FlightRecorder:
     def __init__(self, run: Run) -> None:
         self._run, self._recorder = run, run.recorder
         self._error: BaseException | None = None
+        self._failing = threading.RLock()
         self._handled = False
         # Never touched, and so not resident. Under `ulimit -v`, giving it back makes room for our last work.
         self._reserve: mmap.mmap | None = None
@@ -53,8 +54,11 @@ class FlightRecorder:
 
     def failed(self, error: BaseException | None) -> None:
         """`error` ends the program, or the `with` block of its run."""
-        if error is None or error is self._error or isinstance(error, SystemExit | GeneratorExit):
-            return
+        with self._failing:  # The watchdog may hear of it at the same time as the end does.
+            if not (error is None or error is self._error or isinstance(error, SystemExit | GeneratorExit)):
+                self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
         self._reserve, self._error, name = None, error, type(error).__name__
         self._recorder.pipeline.ended_on = name
         stack, message = Stack.of_traceback(error.__traceback__), _message(error)

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import signal
 import threading
@@ -15,17 +14,24 @@ from importlib import import_module
 from types import FrameType
 from typing import Any
 
-SUPPORTED = os.name == "posix"
 DEFAULT = int(signal.SIG_DFL)
 
 # The private module that every call of `signal.signal` and `signal.getsignal` goes through.
 core: Any = import_module("_signal")
 set_both, in_table = core.signal, core.getsignal
 
-_get = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-_set = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(("PyOS_setsig", ctypes.pythonapi))
-_sigaction: Any = ctypes.PyDLL(None).sigaction if SUPPORTED else None
-_Action = ctypes.c_size_t * 64  # Room for any system's `struct sigaction`, which is only handed back.
+try:
+    import ctypes
+
+    _get = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    _set = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int, ctypes.c_size_t)(
+        ("PyOS_setsig", ctypes.pythonapi)
+    )
+    _sigaction = ctypes.PyDLL(None).sigaction
+    _Action = ctypes.c_size_t * 64  # Room for any system's `struct sigaction`, which is only handed back.
+    SUPPORTED = True
+except (ImportError, OSError, AttributeError, TypeError):  # Windows, or a Python that is linked statically.
+    SUPPORTED = False
 
 
 def on_main_thread() -> bool:
@@ -59,10 +65,11 @@ class _Postponed:
     def __init__(self, number: int, handler: Any) -> None:
         self.number, self.handler = number, handler
         self.holding, self.came = True, False
+        self._frame: FrameType | None = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.holding and not (self.came and number == signal.SIGINT):
-            self.came = True
+            self.came, self._frame = True, frame
         else:
             self.came = False
             self.handler(number, frame)
@@ -72,7 +79,7 @@ class _Postponed:
         if in_table(self.number) is self:
             set_in_table(self.number, self.handler)
         if self.came:
-            self.handler(self.number, None)
+            self.handler(self.number, self._frame)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from otel_ml.recording.position import Position, locate
 from otel_ml.recording.stacks import Stack
 from otel_ml.store.incidents import describe_stall
 from otel_ml.store.notes import STALL, Note
-from otel_ml.telemetry.stamps import OTHER, now
+from otel_ml.telemetry.stamps import DATA, OTHER, PHASE_NAMES, WAIT, now
 from otel_ml.telemetry.step import PREDICT, TRAIN
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ WORKING, KNOWN = 6, 60
 _BUSY = 0.05  # Of one core.
 _MAX_WARNINGS, _FRAMES_SHOWN = 5, 8
 
-_AWAY, _DEBUGGER, _WORKING = "outside the loop", "debugger", "working"
+_AWAY, _DEBUGGER, _FIRST, _WORKING = "outside the loop", "debugger", "first step", "working"
+_DATA, _WAIT = PHASE_NAMES[DATA], PHASE_NAMES[WAIT]
 _NAMED = {
     "evaluation": re.compile(r"(\b|_)(eval|val(id(at(e|ion))?)?(\b|_)|test(ing)?(\b|_))", re.I),
     "checkpoint": re.compile(r"checkpoint|ckpt|(\b|_)save(\b|_)", re.I),
@@ -94,10 +95,11 @@ class Stalls:
     def _judge(self, pause: _Pause, at: Position, usual: float | None, limit: float, *, busy: bool) -> None:
         stack, several = Stack.of_thread(at.thread), self._identity.world_size > 1
         waiting = several and (
-            at.phase == "wait" or stack.in_collective or (None if stack.may_wait else False)
+            at.phase == _WAIT or stack.in_collective or (None if stack.may_wait else False)
         )
         excuse = self._excuse(at, stack, first=usual is None, busy=busy, waiting=bool(waiting))
-        pause.typical = excuse in (None, _WORKING)
+        # A loader that took long to start will do so again with each epoch.
+        pause.typical = excuse in (None, _WORKING) or (excuse == _FIRST and at.phase == _DATA)
         lapsed = pause.seconds >= limit * WORKING if excuse == _WORKING else pause.seconds >= limit * KNOWN
         if lapsed and excuse not in (_AWAY, _DEBUGGER) and (excuse == _WORKING or not busy):
             excuse = None
@@ -128,19 +130,22 @@ class Stalls:
         if stack.in_debugger:
             return _DEBUGGER
         if first:
-            return "first step"
+            return _FIRST
         if stack.compiling:
             return "compiling"
         if waiting:
             return None
-        names = sites.detours(stack) if at.phase == OTHER or (at.mode == TRAIN and at.loop) else []
+        # An unmarked loader that has yet to give a batch may be an evaluation's.
+        unnamed = at.phase == OTHER or (at.phase == _DATA and at.loop is not None)
+        names = [at.phase, *(sites.detours(stack) if unnamed else ())]
+        in_evaluation = at.mode != TRAIN and at.is_within_a_step  # Whose steps have their own usual time.
         for excuse, pattern in _NAMED.items():
-            if (at.mode == TRAIN or excuse != "evaluation") and any(map(pattern.search, [at.phase, *names])):
+            if any(map(pattern.search, names)) and not (in_evaluation and excuse == "evaluation"):
                 return excuse
         return _WORKING if busy and at.phase == OTHER else None
 
     def _resume(self, pause: _Pause) -> None:
-        if pause.typical and self._recorder.last is not None and self._recorder.last.number:
+        if pause.typical:
             self._longest[pause.phase] = max(pause.seconds, self._longest.get(pause.phase, 0))
         if pause.told is not None:
             data: Mapping[str, Any] = {

@@ -162,8 +162,9 @@ class _Termination:
             # On the other thread, which unlike this one is not in the middle of something.
             asked = time.monotonic()
             self._tell(_HANDLED)
-            while self._saved_at < asked and time.monotonic() < asked + SAVE_SECONDS:
-                time.sleep(0.002)
+            with suppress(Exception):  # gevent lets no handler sleep.
+                while self._saved_at < asked and time.monotonic() < asked + SAVE_SECONDS:
+                    time.sleep(0.002)
         if callable(self._theirs):
             self._theirs(number, frame)
 
@@ -173,8 +174,12 @@ class _Termination:
                 os.write(self._pipe[1], message)
 
     def _wait(self, pipe: int, listener: Listener) -> None:
-        with suppress(OSError):  # The program closed every file.
-            while messages := os.read(pipe, 4096):
+        import selectors
+
+        # Not a plain read: under gevent this is no thread, and would block the whole program.
+        with suppress(OSError), selectors.DefaultSelector() as selector:  # The program may close every file.
+            selector.register(pipe, selectors.EVENT_READ)
+            while selector.select() and (messages := os.read(pipe, 4096)):
                 if messages.strip(_STOP + _HANDLED):
                     self._end_in_time(listener)
                 if _STOP in messages:

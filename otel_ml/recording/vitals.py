@@ -38,7 +38,8 @@ class Vitals:
         observations: list[system.Observation] = [
             # A series that merely stopped would be found for five more minutes.
             *((instruments.STEP_AGE, (each,), age if each == phase else 0.0) for each in self._phases),
-            *((instruments.DROPPED, (signal,), count) for signal, count in dropped.items() if count),
+            # What was pruned is in bytes, and no reason for an alert.
+            *((instruments.DROPPED, (signal,), n) for signal, n in dropped.items() if signal != "pruned"),
             *self._system.observe(accelerators),
         ]
         for meter in meters:

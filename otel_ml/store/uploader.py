@@ -16,8 +16,9 @@ from otel_ml.store.pruning import Quota
 from otel_ml.store.s3 import Client, Refused, S3Folder, import_botocore
 from otel_ml.store.spool import SEGMENT_BYTES, Earlier, Spool
 
-# After a kill, about this much is missing from S3. Each round costs a request for each file that grew.
-INTERVAL = 3.0
+# Between rounds, each of which costs a request for each file that grew. After one with nothing to send,
+# the next comes sooner, or a kill would lose this much on top of the recorder's batch.
+INTERVAL, _IDLE_INTERVAL = 2.0, 0.25
 PART_BYTES = 32 << 20
 _LONGEST_PAUSE = 30.0
 _PAUSE_WHILE_CLOSING = 0.5
@@ -98,6 +99,7 @@ class S3Destination:
         while not self._done and not self._out_of_time():
             self._wake.clear()
             closing = self._deadline is not None
+            idle = self._spool is None or not self._spool.waiting()
             try:
                 self._round(closing)
                 failures = 0
@@ -110,13 +112,14 @@ class S3Destination:
                         self._url, f"cannot upload, so the run is kept on disk for now: {error}"
                     )
             if not self._done:
-                self._pause(failures)
+                self._pause(failures, idle)
 
-    def _pause(self, failures: int) -> None:
+    def _pause(self, failures: int, idle: bool) -> None:
         if self._deadline is not None:
             time.sleep(_PAUSE_WHILE_CLOSING if failures else 0)
             return
-        self._wake.wait(min(0.25 * 2 ** min(failures, 10), _LONGEST_PAUSE) if failures else INTERVAL)
+        usual = min(_IDLE_INTERVAL, INTERVAL) if idle else INTERVAL
+        self._wake.wait(min(0.25 * 2 ** min(failures, 10), _LONGEST_PAUSE) if failures else usual)
 
     def _out_of_time(self) -> bool:
         return self._deadline is not None and time.monotonic() > self._deadline

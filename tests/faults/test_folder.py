@@ -86,7 +86,10 @@ def test_four_writers_whose_folder_is_deleted(tmp_path):
 
 
 def test_installed_but_off_there_is_no_patch_thread_or_file(start, tmp_path):
-    end = "import _signal; say('state', threading.active_count(), type(_signal.signal).__name__, _signal.getsignal(15))"
+    end = """
+    import _signal
+    say("state", threading.active_count(), type(_signal.signal).__name__, _signal.getsignal(15))
+    """
     program = start(training(end=end), OFF=1).finish()
     assert program.said("state") == "1 builtin_function_or_method 0"
     assert not program.stderr and [path.name for path in tmp_path.iterdir()] == ["script.py"]

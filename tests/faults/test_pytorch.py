@@ -44,7 +44,8 @@ ON = {"OTEL_ML_ENABLED": "true", "OTEL_ML_OUT_DIR": "run"}
 
 def test_results_are_bit_identical_on_a_bad_day(start, receiver):
     receiver.answering.clear()
-    fault = "signal.signal(15, lambda *_: None); signal.raise_signal(15); shutil.rmtree('run', True); time.sleep(1.5)"
+    fault = "signal.signal(15, lambda *_: None); signal.raise_signal(15); "
+    fault += "shutil.rmtree('run', True); time.sleep(1.5)"
     variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.endpoint, "OTEL_ML_STALL_TIMEOUT": 0.3, **ON}
     bad = start(PROGRAM, PLACE="data", FAULT=fault, **variables).finish()
     assert bad.result == start(PROGRAM).finish().result and len(bad.warnings) <= 5
@@ -72,7 +73,8 @@ def test_a_loader_that_hangs_until_the_job_is_killed(start):
 
 def test_the_rank_that_hangs_is_told_from_the_one_that_waits(tmp_path):
     join = """
-torch.distributed.init_process_group("gloo", init_method="file://" + os.path.abspath("group"), world_size=2, rank=int(os.environ["RANK"]))
+place = {"world_size": 2, "rank": int(os.environ["RANK"])}
+torch.distributed.init_process_group("gloo", init_method="file://" + os.path.abspath("group"), **place)
 model = nn.parallel.DistributedDataParallel(model)
 optimizer ="""
     code = PROGRAM.replace("\noptimizer =", join).replace(

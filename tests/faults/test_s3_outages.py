@@ -1,5 +1,7 @@
 """S3 that is away, a spool that is left behind, and a bucket that reaches the folder's size."""
 
+# ruff: noqa: F811
+
 import re
 import signal
 
@@ -32,7 +34,7 @@ def assert_whole(bucket, steps=STEPS):
     return run
 
 
-def test_away_for_a_while(start, s3, relay, spools):  # noqa: F811
+def test_away_for_a_while(start, s3, relay, spools):
     program = start(script(s3, loading="if step == 250: pause('half')", end="pause('trained')")).until("half")
     eventually(lambda: arrived(s3))
     relay.state = "down"
@@ -62,7 +64,7 @@ def test_a_spool_that_was_left_is_sent_by_the_command_that_the_warning_gives(
     assert assert_whole(s3).finished
 
 
-def test_a_spool_is_sent_after_sigkill_but_not_while_it_is_in_use(start, s3, relay, spools, capsys):  # noqa: F811
+def test_a_spool_is_sent_after_sigkill_but_not_while_it_is_in_use(start, s3, relay, spools, capsys):
     relay.state = "down"
     program = start(script(s3, loading=f"if step == 250: {FLUSH}; pause('half')")).until("half")
     (spool,) = spools.iterdir()
@@ -84,14 +86,14 @@ def test_a_folder_that_is_no_spool_is_left_alone(record, capsys):
     assert "damaged" in capsys.readouterr().err and recorded.counts == {"train": 1}
 
 
-def test_sigterm_uploads_the_last_steps(start, s3):  # noqa: F811
+def test_sigterm_uploads_the_last_steps(start, s3):
     start(script(s3, loading="if step == 250: pause('half')")).until("half").signal(signal.SIGTERM).finish(
         -15
     )
     assert next(assert_whole(s3, 250).notes("failure")).data["phase"] == "data"
 
 
-def test_a_bucket_stays_within_the_size(start, s3):  # noqa: F811
+def test_a_bucket_stays_within_the_size(start, s3):
     # The spool too must stay within it, so the service gives the uploader time.
     code = SERVICE.format(folder=f"{s3.url}/run", workers=1).replace(
         "\notel_ml.init", PACED + "\notel_ml.init"

@@ -187,7 +187,7 @@ SERVERS = {
     "uvicorn": "uvicorn script:asgi --lifespan off --host 127.0.0.1 --port {}",
     "uvicorn workers": "uvicorn script:asgi --lifespan off --host 127.0.0.1 --port {} --workers 2",
     "gunicorn": "gunicorn script:wsgi --bind 127.0.0.1:{} --workers 2 --threads 2 --no-control-socket",
-    "gunicorn preloaded": "gunicorn script:wsgi --bind 127.0.0.1:{} --workers 2 --preload --no-control-socket",
+    "preloaded": "gunicorn script:wsgi --bind 127.0.0.1:{} --workers 2 --preload --no-control-socket",
 }
 
 
