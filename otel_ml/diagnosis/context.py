@@ -13,6 +13,7 @@ from otel_ml.diagnosis.snapshot import Floats
 from otel_ml.store.table import Ints, StepBlock, join
 
 LOSS, LEARNING_RATE, GRAD_NORM = "loss", "learning_rate", "grad_norm"
+BATCH_SIZE, TOKENS = "batch_size", "tokens"
 DATA, WAIT, CHECKPOINT = "data", "wait", "checkpoint"
 
 _SETTLING_STEPS = 3  # These start workers, compile and fill caches.
@@ -52,6 +53,7 @@ class Context:
         self.losses = Sample(1024)  # The finite ones.
         self.latest_losses: deque[float] = deque(maxlen=5)  # All.
         self.learning_rate = math.nan
+        self.batch_size = math.nan  # The first step's.
         self.warmed_up = -1  # The last step at which the learning rate rose to a new height.
         self.stretches: list[Stretch] = []  # Those that are new at this review.
         self._top_rate = math.nan
@@ -81,6 +83,8 @@ class Context:
             finite = np.isfinite(values)
             self.losses.add(steps[finite], values[finite])
             self.latest_losses.extend(values[-5:].tolist())
+        if math.isnan(self.batch_size) and BATCH_SIZE in block.scalars:
+            self.batch_size = float(block.scalars[BATCH_SIZE][1][0])
         if LEARNING_RATE in block.scalars:
             self._follow_rate(*block.scalars[LEARNING_RATE])
 
@@ -114,7 +118,7 @@ def _stretch(block: StepBlock, steps: Ints, columns: Floats) -> Stretch:
     total, *means = columns.mean(axis=1).tolist()
     medians = np.sort(columns[1:])[:, count // 2].tolist()
     work = math.nan
-    if counted := block.scalars.get("tokens") or block.scalars.get("batch_size"):
+    if counted := block.scalars.get(TOKENS) or block.scalars.get(BATCH_SIZE):
         work = median(counted[1][(first <= counted[0]) & (counted[0] <= last)])
     usual, quick = float(own[count // 2]), float(own[count // 4])
     mean_of, median_of = (dict(zip(block.phases, each, strict=True)) for each in (means, medians))

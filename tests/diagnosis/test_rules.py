@@ -83,6 +83,10 @@ FAULTS = {
             changed(falling(), slice(90, None), 1e6), tensors=layers(lambda s: {"b.weight": 0.1 * 1.1**s})
         ),
     ),
+    "gradients that grow while the optimizer hides it": (
+        ("exploding_gradients", 200, "a.weight"),
+        Worker(tensors=layers(lambda step: {"a.weight": 1e4 if step > 150 else 0.1})),
+    ),
     "gradients that clipping holds back": (
         ("exploding_gradients", 150, "grad_norm"),
         Worker(scalars={"grad_norm": changed(np.ones(300), slice(150, None), 1e4)}),
@@ -176,6 +180,7 @@ HEALTHY = {
     ],
     "converged at once": [Worker(changed(0.5 + noise(300, 0.02), slice(3), [2.3, 1.4, 0.8]))],
     "converged before it was resumed": [Worker(FLAT, first=5000)],
+    "good from the start": [Worker(0.15 * np.exp(noise(300, 0.45)), scalars={"batch_size": 32})],
     "learning slowly": [Worker(FLAT - STEPS / 3000)],
     "too short to tell": [Worker(FLAT[:60])],
     "warming up": [

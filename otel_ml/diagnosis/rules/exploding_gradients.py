@@ -36,7 +36,7 @@ class ExplodingGradients(BuiltIn):
         self._high: list[tuple[int, float]] = []  # In a row, up to the latest. Only the first few are kept.
         self._peak = 0.0
         self._latest = -1
-        self._overflowed = False
+        self._overflowed = self._bad_batch = False
         self._layers: dict[str, float] = {}  # Each one's share of the squared norm, while that is high.
         self._calm_loss = self._before = math.nan
 
@@ -74,7 +74,9 @@ class ExplodingGradients(BuiltIn):
         if self._high and losses and not self.findings:
             bound = 10 * max(abs(self.context.first_loss), abs(self._calm_loss))
             ruined = not any(abs(each) <= bound for each in losses)
-            if (ruined and len(losses) > 1) or (final and not math.isfinite(losses[-1])):
+            # No later look will come, and no bad batch accounts for this one.
+            last_word = final and not (self._bad_batch and math.isfinite(losses[-1]))
+            if (ruined and len(losses) > 1) or last_word:
                 self._say()
 
     def _see(self, step: int, norm: float, loss: float) -> None:
@@ -98,6 +100,7 @@ class ExplodingGradients(BuiltIn):
         if not self._high:
             sample = self.context.losses
             self._calm_loss = median(sample.values[sample.steps < step][-_REMEMBERED:])
+            self._bad_batch = not abs(loss) < 3 * max(abs(self._calm_loss), abs(self.context.first_loss))
         self._high.append((step, norm))
         self._peak = max(self._peak, norm)
         if len(self._high) >= 3 or step - self._high[0][0] >= 5:

@@ -18,6 +18,9 @@ from otel_ml.store.table import StepBlock
 _LEAST_POINTS = 10
 _MORE_PATIENCE = 5  # While the run goes on: many a model finds its feet late.
 _SIGMAS = 3
+# A model that guesses is about equally wrong on every sample: their losses deviate by 1.4 of the mean at most.
+# Where a few hard samples make the loss, it was good before this run began.
+_MOSTLY_RIGHT = 1.9
 
 
 class LossNotDecreasing(BuiltIn):
@@ -58,8 +61,11 @@ class LossNotDecreasing(BuiltIn):
         ):
             return
         start = median(early)
-        if level < 1.5 * start and noise * math.sqrt(1 / len(early) + 1 / len(late)) > 2 * self.share * start:
-            return  # So noisy that a fall would not have shown.
+        doubt = noise * math.sqrt(1 / len(early) + 1 / len(late))
+        if level < 1.5 * start and (doubt > 2 * self.share * start or level < (1 - 2 * self.share) * start):
+            return  # So noisy that a fall cannot be ruled out.
+        if level < 1.5 * start and noise * math.sqrt(context.batch_size) > _MOSTLY_RIGHT * level:
+            return
         evidence = (
             f"The loss has not fallen in {span:,} steps: it was about {number(start)} at first, "
             f"and is about {number(level)} at step {steps[-1]:,}."

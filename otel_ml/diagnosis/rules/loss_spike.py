@@ -45,7 +45,7 @@ class LossSpike(BuiltIn):
 
     def __init__(self) -> None:
         self._recent: Floats = np.empty(0)
-        self._start = self._batch_size = math.nan
+        self._start = math.nan
         self._open: _Leap | None = None
         self._first: _Leap | None = None
         self._leaps = self._seen = 0
@@ -53,8 +53,6 @@ class LossSpike(BuiltIn):
     def on_steps(self, block: StepBlock) -> None:
         if block.mode is not ModeKeys.TRAIN or LOSS not in block.scalars or self.context.adversarial:
             return
-        if math.isnan(self._batch_size) and "batch_size" in block.scalars:
-            self._batch_size = float(block.scalars["batch_size"][1][0])
         steps, values = block.scalars[LOSS]
         if not math.isfinite(values.sum()):
             steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
@@ -105,9 +103,9 @@ class LossSpike(BuiltIn):
 
     def _stands_out(self, loss: float, highest: float) -> bool:
         """Among losses that come of a few hard samples. In a tiny batch, one wrong answer is a leap."""
-        if self._batch_size >= _AVERAGED and loss >= 10 * highest:
+        if self.context.batch_size >= _AVERAGED and loss >= 10 * highest:
             return True
-        return loss >= max(3 * highest, (5 if self._batch_size < _AVERAGED else 2) * self._start)
+        return loss >= max(3 * highest, (5 if self.context.batch_size < _AVERAGED else 2) * self._start)
 
     def _follow(self, leap: _Leap, step: int, loss: float) -> None:
         if loss < leap.bound:
