@@ -11,7 +11,7 @@ from otel_ml.adapters.sklearn import composites, private
 from otel_ml.adapters.sklearn.composites import Stages
 from otel_ml.adapters.sklearn.scopes import NO_STAGES, Roster, Scope, scope
 from otel_ml.adapters.sklearn.workers import Entry, Tasks
-from otel_ml.adapters.stages.guards import Guard, Timing, first_of, size_of
+from otel_ml.adapters.stages.guards import Guard, Guarded, Timing, first_of, size_of
 from otel_ml.adapters.stages.hooks import Hooks
 from otel_ml.adapters.stages.naming import Path, names_of
 from otel_ml.recording.components import DURATION, Component
@@ -27,6 +27,7 @@ _MODES: dict[str, str | None] = {
 _METHODS = tuple(_MODES)
 _CLONE = "__sklearn_clone__"
 _STAGE_METHODS = (*_METHODS, _CLONE)
+_DELEGATE = "__getattr__"  # By which a wrapper, such as `FrozenEstimator`, has methods that its class lacks.
 
 _component = lru_cache(maxsize=1024)(Component)
 _hooks: Hooks | None = None  # The latest. A method that the program holds may outlive a run, as at a fork.
@@ -50,6 +51,8 @@ def hook_stages(stages: Stages) -> None:
     if (hooks := _hooks) is not None:
         for _, stage in stages:
             hooks.add(type(stage), _STAGE_METHODS)
+            if _DELEGATE in vars(type(stage)):
+                hooks.add(type(stage), (_DELEGATE,))
 
 
 def _is_wanted(estimator: Any) -> bool:
@@ -60,6 +63,8 @@ def _choose(method: str, args: list[Any], kwargs: dict[str, Any]) -> Guard | Non
     estimator, outer, hooks = args[0], scope.get(), _hooks
     if hooks is None or not hooks.patches.active or outer.estimator is estimator:
         return None
+    if method == _DELEGATE:
+        return _Delegating(estimator, args[1]) if args[1] in _MODES else None
     step = outer.roster.step_of(estimator)
     if method == _CLONE:
         return None if step is None else _Cloning(outer, step)
@@ -96,6 +101,17 @@ def _as_outermost(composite: Any, stages: Stages, outer: Scope) -> tuple[Path, M
 
 def _inside(holder: str, name: str) -> str:
     return name.replace("[", f"[{holder}.", 1) if "[" in name else f"{name}[{holder}]"
+
+
+class _Delegating(Guard):
+    def __init__(self, stage: Any, method: str) -> None:
+        super().__init__(scope, scope.get())
+        self._stage, self._method = stage, method
+
+    def returned(self, result: Any) -> Any:
+        if not callable(result):
+            return result
+        return Guarded(result, lambda args, kwargs: _choose(self._method, [self._stage, *args], kwargs))
 
 
 class _Cloning(Guard):

@@ -25,7 +25,9 @@ from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import EVAL
 
 # What these packages' tasks do with a model, apart from fitting it, is to evaluate it.
-_EVALUATING = ("sklearn.model_selection.", "sklearn.inspection.", "sklearn.feature_selection.")
+_EVALUATING = tuple(
+    f"sklearn.{name}" for name in ("model_selection", "inspection", "feature_selection", "calibration")
+)
 
 
 class Entry:

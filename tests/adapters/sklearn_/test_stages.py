@@ -7,6 +7,7 @@ import pytest
 from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score
 from sklearn.pipeline import FeatureUnion, Pipeline, make_pipeline
@@ -15,7 +16,7 @@ from sklearn.preprocessing import FunctionTransformer, MinMaxScaler, StandardSca
 import otel_ml
 from otel_ml.store import components
 from tests.adapters.sklearn_.pipelines import NESTED_PARENTS, Duck, Stage, X, Y, nested, plain
-from tests.adapters.stages.counting import counts, histogram, parents, seconds
+from tests.adapters.stages.counting import attributes, counts, histogram, parents, seconds
 from tests.recorded import ROOT, Recorded, python
 
 PLAIN = ("Pipeline", "StandardScaler", "LogisticRegression")
@@ -91,6 +92,13 @@ def test_a_stage_that_inherits_nothing(record):
         ColumnTransformer([("a", Duck(), [0]), ("b", Stage(), [1])]).fit(X).transform(X)
     assert counts() == {"ColumnTransformer": 1, "Duck": 1, "Stage": 1}
     assert counts("train")["Duck"] == 2  # It is fitted, and then transforms.
+
+
+def test_a_stage_that_hands_its_methods_on(record):
+    model = make_pipeline(FrozenEstimator(StandardScaler().fit(X)), LogisticRegression())
+    with record():
+        model.fit(X, Y).predict(X)
+    assert counts("train") == counts() == {"Pipeline": 1, "FrozenEstimator": 1, "LogisticRegression": 1}
 
 
 def test_subclasses_count_once_whenever_they_were_defined(record):
@@ -195,6 +203,29 @@ def test_boosting_rounds_are_still_steps(record):
         make_pipeline(StandardScaler(), XGBClassifier(n_estimators=4, n_jobs=1)).fit(X, Y).predict(X)
     assert recorded.counts == {"train": 4}
     assert counts("train") == counts() == {"Pipeline": 1, "StandardScaler": 1, "XGBClassifier": 1}
+
+
+def test_a_keras_model_keeps_its_steps_and_both_adapters_are_undone(record):
+    import keras
+
+    network = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    network.compile("sgd", "mse", run_eagerly=True)
+    model = Pipeline([("scale", StandardScaler()), ("network", network)])
+    model.fit(X[:8], Y[:8], network__verbose=0)
+    before = attributes(*keras.Sequential.__mro__)
+    with record() as recorded:
+        model.fit(X[:8], Y[:8], network__verbose=0, network__batch_size=4)
+    assert recorded.counts == {"train": 2}
+    assert counts("train") == {"Pipeline": 1, "StandardScaler": 1, "Sequential": 1}
+    assert attributes(*keras.Sequential.__mro__) == before
+
+
+def test_under_an_applications_span_on_threads(application):
+    model = nested(2).fit(X, Y)
+    with application.init(), joblib.parallel_config("threading"):
+        with application.tracer.start_as_current_span("request"):
+            model.predict(X)
+    assert application.parents("") == {**NESTED_PARENTS, "request": None, "Pipeline": "request"}
 
 
 def test_the_variable_and_a_scripts_own_classes_in_workers(tmp_path):
