@@ -30,7 +30,7 @@ try:
     _sigaction = ctypes.PyDLL(None).sigaction
     _Action = ctypes.c_size_t * 64  # Room for any system's `struct sigaction`, which is only handed back.
     SUPPORTED = True
-except (ImportError, OSError, AttributeError, TypeError):  # Windows, or a Python that is linked statically.
+except (ImportError, OSError, AttributeError, TypeError):  # Windows, or a Python linked statically.
     SUPPORTED = False
 
 

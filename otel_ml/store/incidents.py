@@ -71,10 +71,13 @@ def describe_failure(note: Note) -> str:
 
 
 def describe_stall(note: Note) -> str:
-    """`no progress for 40.0 s in data of train step 12, at train.py:9 in load`."""
-    what = "waited for other ranks" if note.data.get("waiting") else "no progress"
-    went_on = "; then it went on" if note.data.get("state") == "resumed" else ""
-    return f"{what} for {_text.duration(number(note.data, 'seconds'))}{place(note)}{went_on}"
+    """`no progress for 40.0 s or more in data of train step 12, at train.py:9 in load`."""
+    data, seconds = note.data, _text.duration(number(note.data, "seconds"))
+    resumed = data.get("state") == "resumed"
+    what = f"{'waited for other ranks' if data.get('waiting') else 'no progress'} for {seconds}"
+    if data.get("phase") == "wait":
+        note = note._replace(data={**data, "phase": None})
+    return f"{what}{place(note)}; then it went on" if resumed else f"{what} or more{place(note)}"
 
 
 def describe_dropped(counts: Mapping[str, Any]) -> list[str]:

@@ -16,6 +16,7 @@ from otel_ml.store.incidents import (
     number,
     size,
 )
+from otel_ml.store.layout import host_of
 from otel_ml.store.notes import Note
 
 _WORKERS_NAMED = 3
@@ -57,9 +58,13 @@ def _gather(contents: Contents) -> ByWorker:
 def _failures(found: ByWorker) -> dict[str, Note]:
     """The first to fail comes first: a launcher stops the others for it."""
     failed = {worker: each.failure for worker, each in found.items() if each.failure is not None}
-    return dict(
-        sorted(failed.items(), key=lambda item: (item[1].data.get("cause") == "signal", item[1].time))
-    )
+    # That is how a pool or a server ends its idle workers.
+    failed = {w: n for w, n in failed.items() if not (host_of(w) and n.step is None and _by_signal(n))}
+    return dict(sorted(failed.items(), key=lambda item: (_by_signal(item[1]), item[1].time)))
+
+
+def _by_signal(note: Note) -> bool:
+    return note.data.get("cause") == "signal"
 
 
 def _stalls(found: ByWorker) -> dict[str, Note]:
@@ -94,10 +99,11 @@ def _section(title: str, entries: list[tuple[str, str]], named: bool, limit: int
     for worker, text in entries:
         workers.setdefault(text, []).append(worker)
     shown, note = layout.cut(list(workers), limit)
-    paragraphs = (f"{_some(workers[text])}: {text}" if named else text for text in shown)
-    return (
-        [title, *(line for each in paragraphs for line in layout.paragraph(each)), *note] if entries else []
-    )
+    lines = [title] if entries else []
+    for text in shown:
+        lines += layout.paragraph(f"{_some(workers[text])}:") if named else []
+        lines += layout.paragraph(text, layout.INDENT * (1 + named))
+    return lines + note
 
 
 def _some(workers: list[str]) -> str:
