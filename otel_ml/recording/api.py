@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from otel_ml._faults import contain
+from otel_ml._faults import contain, warn_once
 from otel_ml.collections import Collection, ModeKeys, as_mode
 from otel_ml.recording import active
 from otel_ml.telemetry.stamps import MAX_PHASES, MAX_STAMPS, code_of, fold, now
@@ -20,6 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MODES: dict[object, str] = {key: mode.name.lower() for mode in ModeKeys for key in (mode, mode.name.lower())}
 _current = active.step.get
+MAX_PHASE_NAME = 100
 
 
 def mode_name(mode: ModeKeys | str) -> str:
@@ -167,7 +168,9 @@ def phase(name: Any) -> Any:
     except (KeyError, TypeError):
         if callable(name):
             return phase(name.__name__)(name)
-        marker = PhaseMarker(str(name).encode(errors="replace").decode()[:100] or "unnamed")
+        if len(text := str(name).encode(errors="replace").decode()) > MAX_PHASE_NAME and active.run:
+            warn_once("phase name", f"a phase's name is cut to {MAX_PHASE_NAME} characters: {text[:40]!r}...")
+        marker = PhaseMarker(text[:MAX_PHASE_NAME] or "unnamed")
         if isinstance(name, str) and len(_phases) < MAX_PHASES:
             _phases[name] = marker
         return marker
