@@ -73,7 +73,8 @@ def begin(component: Component, owner: object = None) -> Call | None:
     run = active.run
     if run is None or (active.compiling is not None and active.compiling()):
         return None
-    ledger, outer, call = run.components, innermost(), Call()
+    ledger, outer = run.components, innermost()
+    call = Call()
     call.kept = call.notable = False
     call.end, call.owner = 0, owner
     try:
@@ -111,9 +112,9 @@ def begin(component: Component, owner: object = None) -> Call | None:
 
 
 def end(call: Call, error: BaseException | None = None) -> None:
-    call.end = at = now()
-    series = call.series
-    outer, took = call.outer, at - call.start
+    call.end = now()
+    series, outer = call.series, call.outer
+    took = call.end - call.start
     if innermost() is call or _encloses(call):
         make_innermost(outer)
         if call.before is not None:

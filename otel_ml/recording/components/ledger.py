@@ -36,8 +36,8 @@ class Series:
         self.ledger, self.component = ledger, component
         self.pipeline, self.name, self.mode = pipeline, component.name, mode
         self.stages: dict[str, Series] = {}  # What is called inside it, by the component's key.
-        self.durations = array("q")
-        self.first_items = array("q")
+        self.durations = array("Q")  # Unsigned, which is much the faster to append to.
+        self.first_items = array("Q")
         self.notable: list[tuple[int, str | None, Example | None]] = []  # Failed, or with a span.
 
         # For `Tracing`, where it is a pipeline.

@@ -64,7 +64,7 @@ class Totals:
         )
         by_error: dict[str | None, tuple[array[int], dict[int, Any]]] = {None: (durations, {})}
         for took, error, example in notable:
-            taken, examples = by_error.setdefault(error and self._error_type(series, error), (array("q"), {}))
+            taken, examples = by_error.setdefault(error and self._error_type(series, error), (array("Q"), {}))
             if example is not None:
                 examples[len(taken)] = example
             taken.append(took)

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
-from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan
 
 from otel_ml.recording.budget import Allowance
@@ -83,7 +82,7 @@ class Tracing:
             wanted = caller.trace_flags.sampled
             call.silent = not wanted
         else:
-            call.parent = context
+            call.parent = trace.set_span_in_context(trace.INVALID_SPAN, context)
             wanted = outer is None and series.skip < 0 and self._picks(series)
         if wanted and self.has_room(call):
             call.kept = self.span_of(call).is_recording()
@@ -123,11 +122,9 @@ class Tracing:
     def span_of(self, call: Call) -> trace.Span:
         """It is begun now, with those around it, if that has not happened."""
         if call.span is None:
-            parent = call.parent
-            if parent is None and call.outer is not None:
-                parent = trace.set_span_in_context(self.span_of(call.outer), call.context)
-            elif parent is None or trace.get_current_span(parent) is self._passage:
-                parent = Context({names.SCOPE: True})  # An empty one would stand for the current one.
+            if (parent := call.parent) is None:
+                above = trace.INVALID_SPAN if call.outer is None else self.span_of(call.outer)
+                parent = trace.set_span_in_context(above, call.context)
             series = call.series
             attributes = {
                 **self._destinations.common,
@@ -202,7 +199,8 @@ class Tracing:
     def _find(self) -> trace.Span | None:
         """The application asks for the current span, inside a call that was not picked."""
         call = current()
-        return None if call is None else self.span_of(call)
+        ours = call is not None and call.series.ledger.tracing is self  # A fork inherits the passage.
+        return self.span_of(call) if call is not None and ours else None
 
     def _look_for_providers(self) -> None:
         if not self.shared and self._recorder.lock.acquire(blocking=False):
