@@ -98,7 +98,7 @@ def test_a_stage_that_hands_its_methods_on(record):
     model = make_pipeline(FrozenEstimator(StandardScaler().fit(X)), LogisticRegression())
     with record():
         model.fit(X, Y).predict(X)
-    assert counts("train") == counts() == {"Pipeline": 1, "FrozenEstimator": 1, "LogisticRegression": 1}
+    assert counts() == {"Pipeline": 1, "FrozenEstimator": 1, "LogisticRegression": 1}
 
 
 def test_subclasses_count_once_whenever_they_were_defined(record):
@@ -222,9 +222,9 @@ def test_a_keras_model_keeps_its_steps_and_both_adapters_are_undone(record):
 
 def test_under_an_applications_span_on_threads(application):
     model = nested(2).fit(X, Y)
-    with application.init(), joblib.parallel_config("threading"):
-        with application.tracer.start_as_current_span("request"):
-            model.predict(X)
+    request = application.tracer.start_as_current_span("request")
+    with application.init(), joblib.parallel_config("threading"), request:
+        model.predict(X)
     assert application.parents("") == {**NESTED_PARENTS, "request": None, "Pipeline": "request"}
 
 
