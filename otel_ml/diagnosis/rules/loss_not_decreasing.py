@@ -18,7 +18,7 @@ from otel_ml.store.table import StepBlock
 _LEAST_POINTS = 10
 _MORE_PATIENCE = 5  # While the run goes on: many a model finds its feet late.
 _SIGMAS = 3
-# A model that guesses is about equally wrong on every sample: their losses deviate by 1.4 of the mean at most.
+# A model that guesses is about equally wrong on every sample: losses deviate by 1.4 of their mean at most.
 # Where a few hard samples make the loss, it was good before this run began.
 _MOSTLY_RIGHT = 1.9
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from otel_ml._text import duration, percent
 from otel_ml.diagnosis.phrases import times
-from otel_ml.diagnosis.rule import BuiltIn
+from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.store.components import ComponentStats
 
 _LEAST_CALLS, _LEAST_SLOW = 20, 3  # A first call or two may load a model.
+_MANY = 100
 _SAME_TAIL = 0.7  # A stage with this much of another's tail, and less time in all, runs inside it.
 
 
@@ -32,6 +33,10 @@ class SlowComponent(BuiltIn):
 
     def on_components(self, rows: Sequence[ComponentStats]) -> None:
         self.withdraw()
+        # Outside a training loop, calls that train are whole fits, whose cost differs by design.
+        rows = [row for row in rows if row.mode != TRAIN or (self.context.step >= 0 and row.count >= _MANY)]
+        # How long a stream lasts is up to its reader.
+        rows = [row._replace(duration=row.first_item) if row.first_item.count else row for row in rows]
         self.has_data |= any(row.count >= _LEAST_CALLS for row in rows)
         whole = {(row.pipeline, row.mode): row.sum for row in rows if row.is_pipeline}
         tails = [tail for tail in map(self._tail, rows) if tail is not None]
