@@ -1,7 +1,7 @@
 """How often `otel-ml compare` is right: `python benchmarks/comparing.py`.
 
-Real programs are recorded again and again, unchanged and with a slowdown planted, while other processes keep the
-cores busy in every second round. Each unchanged run is then compared with every other run of its program.
+Real programs are recorded again and again, unchanged and with a slowdown planted, while other processes keep
+the cores busy in every second round. Each unchanged run is then compared with every other run of its program.
 """
 
 import argparse

@@ -68,7 +68,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     if limit is not None and not comparison.timed:
         # Otherwise a job whose run crashed at once would pass.
         raise SettingError(
-            "--fail-over needs two runs with timed steps of one mode, or calls of one component: 6 or more"
+            "--fail-over needs times: both runs must have 6 steps of one mode, or 5 calls of one component"
         )
     return _FOUND_SOMETHING if failed else 0
 

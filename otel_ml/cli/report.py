@@ -9,6 +9,7 @@ from typing import Any
 from otel_ml._faults import printable
 from otel_ml.cli import terminal
 from otel_ml.cli.arguments import add_run_arguments
+from otel_ml.cli.check import add_rule_arguments, rule_settings
 from otel_ml.cli.progress import Progress
 from otel_ml.settings import SettingError
 
@@ -24,6 +25,7 @@ def register(subparsers: Any) -> None:
     )
     add_run_arguments(parser)
     parser.add_argument("-o", "--out", metavar="PATH", help="the file to write (default: after DIR)")
+    add_rule_arguments(parser)
     parser.set_defaults(handler=_report)
 
 
@@ -35,13 +37,13 @@ def _report(arguments: argparse.Namespace) -> int:
     plotly = page.plotly_script()
     if plotly is None:
         raise SettingError(page.NEEDS_PLOTLY)
-    contents = Contents(arguments.folder, arguments.attempt)
+    settings, contents = rule_settings(arguments), Contents(arguments.folder, arguments.attempt)
     name = re.sub(r"[^\w.-]", "_", contents.run.name) + "-report.html"
     target = Target(arguments.out or name, run_folder=arguments.folder)
     # Opened first, so that a path which cannot be written does not cost the wait.
     with target.single_file(name) as file:
         progress = Progress("Reading", _WORK)
-        report = page.render(contents, plotly, None, progress.part(_WORK))
+        report = page.render(contents, plotly, settings, progress.part(_WORK))
         progress.close()
         file.write(report.html.encode())
     if not target.is_stream:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from otel_ml._faults import printable
-from otel_ml._text import counted, duration, percent
+from otel_ml._text import counted, duration, number, percent
 from otel_ml.cli import hyperparameters
 from otel_ml.cli.comparing.comparison import Comparison
 from otel_ml.cli.comparing.timing import Change, Steps
@@ -14,6 +15,11 @@ from otel_ml.cli.showing import layout
 
 _LONGEST_LIST, _LONGEST_VALUE, _MOST_NAMES = 20, 26, 3
 _NOTICEABLE = 0.1
+_BUSIER = (
+    "B lost time in a way that a busier machine would explain, which is not counted. "
+    "To be sure, run both on a quiet one."
+)
+_QUIETER = "B gained time in a way that a quieter machine would explain, which is not counted."
 _FIGURES = {
     "l2": "l2 norm",
     "count": "count of finite values",
@@ -34,6 +40,7 @@ def render(comparison: Comparison, limit: float | None, everything: bool) -> str
         _hyperparameters(comparison, most),
         *map(_steps, comparison.steps),
         _components(comparison.components, most),
+        _about_the_machine(comparison),
         _values(comparison),
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -85,12 +92,16 @@ def _steps(steps: Steps) -> list[str]:
     )
     if set(steps.workers) != {"worker_0"}:
         lines += layout.paragraph("Of the busiest workers: {} in A, {} in B.".format(*steps.workers))
-    if step.added == 0 and step.before and step.after and step.after > (1 + _NOTICEABLE) * step.before:
-        lines += layout.paragraph(
-            "B took longer, but no phase stands out from the noise. A busier machine looks like this: "
-            "run both again on a quiet one to be sure."
-        )
     return lines
+
+
+def _about_the_machine(comparison: Comparison) -> list[str]:
+    """Where the means and the verdict disagree."""
+    for whole in comparison.timed[:1]:
+        unexplained = (whole.after or 0) - (whole.before or 0) - (whole.added or 0)
+        if abs(unexplained) > _NOTICEABLE * (whole.before or 0) and (unexplained > 0 or whole.is_slower):
+            return layout.paragraph(_BUSIER if unexplained > 0 else _QUIETER, indent="")
+    return []
 
 
 def _components(changes: list[Change], most: int | None) -> list[str]:
@@ -112,7 +123,7 @@ def _row(name: str, change: Change) -> list[str]:
     return [
         name,
         *("-" if time is None else duration(time) for time in (before, after)),
-        f"{after / before - 1:+,.0%}" if before and after is not None else "",
+        f"{round(100 * (after / before - 1)):+,}%" if before and after is not None else "",
         f"{verdict} by {duration(abs(added))}" if added else verdict,
     ]
 
@@ -122,7 +133,7 @@ def _values(comparison: Comparison) -> list[str]:
     lines = ["Values"]
     for what, agreement in (("losses", comparison.losses), ("tensors", comparison.tensors)):
         lines += layout.paragraph(_agreement(what, agreement, several_workers))
-    return lines
+    return lines if any(each.modes for each in comparison.runs) else []
 
 
 def _agreement(what: str, agreement: Agreement, several_workers: bool) -> str:
@@ -151,5 +162,7 @@ def _step(mode: str, step: int) -> str:
 
 def _told_apart(before: float, after: float) -> tuple[str, str]:
     """With as many digits as it takes."""
+    if not math.isfinite(before - after):
+        return number(before), number(after)
     spellings = ((f"{before:.{digits}g}", f"{after:.{digits}g}") for digits in range(4, 18))
     return next((pair for pair in spellings if pair[0] != pair[1]), (str(before), str(after)))

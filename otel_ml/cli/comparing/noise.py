@@ -106,7 +106,7 @@ def _at_times(part: Pair, others: Sequence[Pair]) -> float:
     if after.mean > before.mean * machine**_UNEVEN * (1 + _within(5 * unrest, _MEAN_MARGINS)):
         return after.mean - before.mean * machine
     held_up = max(other.after.slow - other.after.fast for other in witnesses)
-    if after.slow > 2 * (before.slow + held_up):
+    if after.slow > 2 * (before.slow + held_up + max(after.fast - before.fast, 0)):
         return max(after.mean - before.mean, 0)
     return 0.0
 

@@ -20,7 +20,7 @@ from otel_ml.tensors import Summary
 _WAIT = "wait"
 _WARM_UP_SHARE, _LONGEST_WARM_UP = 0.1, 20
 # A change that is smaller than either is not worth acting on.
-_LEAST_SECONDS, _LEAST_SHARE = 1e-4, 0.01
+_LEAST_SECONDS, _LEAST_SHARE = 1e-4, 0.02
 _QUANTILES = (np.arange(1000) + 0.5) / 1000
 _NARROW = 0.03
 
@@ -148,15 +148,26 @@ def of_components(first: Contents, second: Contents) -> Iterator[Change]:
         for key in after
         if key in before and min(before[key].count, after[key].count) >= noise.FEWEST_SAMPLES
     }
+    added = {}
+    for key, pair in pairs.items():
+        # A stage slows its pipeline, which is thus no witness for it.
+        others = [other for place, other in pairs.items() if place not in (key, _pipeline_of(key))]
+        added[key] = _worth_acting_on(noise.change(pair, others), before[key].mean)
+    for whole in {*map(_pipeline_of, added)}.intersection(added):
+        # A stage is steadier than its pipeline, so it can show what the whole hides. Stages may nest: no sum.
+        stages = [
+            added[key] * after[key].count / after[whole].count for key in added if _pipeline_of(key) == whole
+        ]
+        added[whole] = added[whole] or _worth_acting_on(max(stages) + min(stages), before[whole].mean)
     for key in {**after, **before}:
         mode, pipeline, name = key
-        added = None
-        if key in pairs:
-            # A stage slows its pipeline, which is thus no witness for it.
-            others = [pair for other, pair in pairs.items() if other not in (key, (mode, pipeline, pipeline))]
-            added = _worth_acting_on(noise.change(pairs[key], others), before[key].mean)
-        means = (runs[key].mean if key in runs else None for runs in (before, after))
-        yield Change(mode, name, *means, added, pipeline)
+        mean_before, mean_after = (calls[key].mean if key in calls else None for calls in (before, after))
+        yield Change(mode, name, mean_before, mean_after, added.get(key), pipeline)
+
+
+def _pipeline_of(key: tuple[str, str, str]) -> tuple[str, str, str]:
+    mode, pipeline, _ = key
+    return mode, pipeline, pipeline
 
 
 def _times(calls: Summary) -> Times:

@@ -15,7 +15,7 @@ from otel_ml.store.errors import RunError
 from otel_ml.store.summary_frames import SummaryFrames
 
 _FIGURES = ("l2", "mean", "std", "min", "max")
-_COUNTS = ("count", "nan_count", "inf_count")
+_COUNTS = ("nan_count", "inf_count", "count")
 
 
 class Parting(NamedTuple):
@@ -133,7 +133,9 @@ class _Tensors:
                 yield self._of_values(name, step)
         for name in sorted(self._unsummarised - raw):
             before, after = (self._figures(each, name, step) for each in self._runs)
-            for key in (key for key in before if key in after):
+            # Frameworks define a reduction such as `std` in their own ways, so against a summary few will do.
+            alike = before if ("count" in before) == ("count" in after) else ("min", "max", "mean")
+            for key in (key for key in alike if key in before and key in after):
                 differs = _differ(before[key], after[key], self._tolerance, before.get("std", 0.0))
                 yield (name, key, before[key], after[key]) if differs else None
 

@@ -46,7 +46,12 @@ def read(contents: Contents) -> Charts:
     for name, mode in [*charts]:
         if name in aliases and _same(charts[name, mode], charts.get((LOSS, mode), [])):
             del charts[name, mode]
-    return dict(sorted(charts.items(), key=lambda item: (item[0][0] != LOSS, natural_order(item[0][0]))))
+    return {key: charts[key] for key in sorted(charts, key=lambda key: _interest(key[0]))}
+
+
+def _interest(name: str) -> tuple[object, ...]:
+    """Families such as `feature_importance/...` are long, and would push the rest out of sight."""
+    return name != LOSS, "loss" not in name, "/" in name, name == "batch_size", natural_order(name)
 
 
 def section(charts: Charts, findings: Sequence[Finding]) -> Section | None:

@@ -54,12 +54,14 @@ def distributions(
 
 def _tensor(history: History) -> dict[str, object]:
     size = "only reductions were saved" if history.size is None else counted(history.size, "value")
+    # In a table of trees, NaN only marks a leaf.
+    can_be_bad = NOT_FINITE in history.columns and history.collection != CollectionKeys.TREES
     return {
         "name": history.name,
         "collection": history.collection,
         "about": f"{history.collection}, {size}",
         "along": along(history.mode),
-        "bad": NOT_FINITE in history.columns and bool(history.column(NOT_FINITE).any()),
+        "bad": can_be_bad and bool(history.column(NOT_FINITE).any()),
         "columns": history.columns,
         "steps": history.steps,
         "figures": np.array(history.figures, np.float32),

@@ -11,7 +11,7 @@ from otel_ml.cli.bins import Floats
 from otel_ml.store.table import Ints, Series
 
 _TREND_POINTS = 120
-_LEAST_PER_TREND_POINT = 5
+_LEAST_PER_TREND_POINT = 7
 
 
 def stretches(length: int, most: int) -> list[slice]:

@@ -16,7 +16,7 @@ from otel_ml.store.table import FAILED, SKIPPED, StepBlock
 _SHADES = ("forward", "data", "backward", "optimizer", "wait", "checkpoint")  # As the script's colours.
 _MISHAPS = {FAILED: "ended in an error", SKIPPED: "skipped the update"}
 _MOST_PHASES = 10
-_STACK_POINTS, _STEPS_PER_POINT = 150, 4
+_FEWEST_POINTS, _MOST_POINTS, _STEPS_PER_POINT = 40, 120, 8
 
 
 def section(contents: Contents, findings: Sequence[Finding]) -> Section | None:
@@ -82,7 +82,7 @@ def _stack(table: StepBlock, findings: Sequence[Finding]) -> Html | None:
     if len(names) < 2 or len(table.steps) < 2:
         return None
     count = len(table.steps)
-    parts = thinning.stretches(count, count if count <= 40 else min(_STACK_POINTS, count // _STEPS_PER_POINT))
+    parts = thinning.stretches(count, min(max(count // _STEPS_PER_POINT, _FEWEST_POINTS), _MOST_POINTS))
     unit, size = unit_for(float(np.median(table.durations)))
     means = {
         name: np.array([table.phases[name][part].clip(0).mean() for part in parts]) / size for name in names

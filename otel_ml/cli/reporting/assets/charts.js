@@ -81,19 +81,20 @@ function bars(figure, { names, phases, unit }) {
 function heat(figure, { names, tensors, steps, cells, along, centre }) {
   const height = Math.min(Math.max(18 * names.length + 90, 190), 640);
   const target = element(figure, "div", { className: "plot", style: `height: ${height}px` });
-  const grid = (cell) => names.map((_, row) => steps.map((_, column) => cell(cells[row * steps.length + column], row)));
+  const grid = (cell) => names.map((_, row) => steps.map((_, column) => cell(cells[row * steps.length + column], row, column)));
   const shown = (size) => size > 0 && Number.isFinite(size);
   const powers = cells.filter(shown).map(Math.log10).sort();
   // The few extremes, such as the step before an overflow, would leave all else one colour.
   const [low, high] = [0.01, 0.99].map((share) => powers[Math.round(share * (powers.length - 1))] ?? 0);
   const [zmin, zmax] = centre === null ? [Math.floor(low), Math.max(Math.ceil(high), Math.floor(low) + 1)] : [centre - 3, centre + 3];
-  const text = grid((size, row) => `${asText(names[row])}<br>${size < 0 ? "" : formatted(size)}`);
+  const text = grid((size, row, column) => `${asText(names[row])}<br>${formatted(size)} around step ${steps[column].toLocaleString("en")}`);
+  const borders = [steps[0] - 0.5, ...steps.map((step, i) => (step + (steps[i + 1] ?? 2 * step - (steps[i - 1] ?? step - 1))) / 2)];
   const every = Math.ceil((16 * names.length) / (height - 70));
   const stride = Math.ceil((zmax - zmin) / 6);
   const decades = Array.from({ length: Math.floor((zmax - zmin) / stride) + 1 }, (_, i) => zmin + i * stride);
 
   return async () => {
-    const shared = { type: "heatmap", x: steps, text, hoverongaps: false, hovertemplate: "%{text} near step %{x}<extra></extra>" };
+    const shared = { type: "heatmap", x: borders, text, hoverongaps: false, hovertemplate: "%{text}<extra></extra>" };
     const flat = (color, test) => ({ ...shared, z: grid((size) => (test(size) ? 1 : null)), colorscale: [[0, color], [1, color]], showscale: false });
     const sizes = {
       ...shared, zmin, zmax, z: grid((size) => (shown(size) ? Math.log10(size) : null)),
