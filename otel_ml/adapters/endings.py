@@ -6,6 +6,7 @@ import atexit
 import math
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -76,7 +77,7 @@ class Endings:
             flight.signalled()
 
     def end(self) -> None:
-        pipeline = self._run.recorder.pipeline
+        pipeline, began = self._run.recorder.pipeline, time.monotonic()
         try:
             if (flight := self._flight) is not None and not self._run.closed:
                 if pipeline.folder is not None:
@@ -86,7 +87,7 @@ class Endings:
             contain(error, "saving the record for SIGTERM")
         finally:
             self._end(None)
-        self._flush_application()
+        self._flush_application(began)
 
     def _at_exit(self) -> None:
         if self._flight is None:
@@ -99,16 +100,16 @@ class Endings:
 
     def _at_child_exit(self) -> None:
         if self._flight is not None:
-            error = sys.exc_info()[1]
+            error, began = sys.exc_info()[1], time.monotonic()
             # torch's `spawn` catches what the rank raised, and exits.
             self._end(error.__context__ if isinstance(error, SystemExit) and error.code else error)
-            self._flush_application()
+            self._flush_application(began)
 
-    def _flush_application(self) -> None:
-        """Its providers' own handlers of exit will not run."""
+    def _flush_application(self, began: float) -> None:
+        """Its providers' own handlers of exit will not run. They share the wait for our backends."""
         from otel_ml.telemetry.destinations import EXIT_SECONDS
 
         flush = self._run.recorder.pipeline.destinations.flush_application
         with suppress(RuntimeError):  # No thread can start while the interpreter exits.
             (thread := threading.Thread(target=flush, name="otel-ml flush", daemon=True)).start()
-            thread.join(EXIT_SECONDS)
+            thread.join(max(began + EXIT_SECONDS - time.monotonic(), 0.4))

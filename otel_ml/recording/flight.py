@@ -23,6 +23,7 @@ SIGTERM = "SIGTERM"
 MAX_MESSAGE = 1000
 _RESERVE_BYTES = 32 << 20
 _SAVE_SECONDS = 0.8
+_SEND_SECONDS = 0.4  # With the wait at exit, still under 3 s for a backend that hangs.
 
 Place = tuple[str | None, int | None, str | None]  # A mode, a step's number and a phase.
 _NOWHERE: Place = None, None, None
@@ -71,7 +72,7 @@ class FlightRecorder:
         """The program has its own handler of SIGTERM, which may end the process in any way."""
         first, self._handled = not self._handled, True
         self._save(self._signal_note(locate(self._run)) if first else None)
-        self._recorder.pipeline.destinations.wait(time.monotonic() + _SAVE_SECONDS)
+        self._recorder.pipeline.destinations.wait(time.monotonic() + _SEND_SECONDS)
 
     def terminated(self) -> None:
         """SIGTERM ends the process. What is at hand is saved first, as an accelerator may never answer."""

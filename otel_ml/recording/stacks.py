@@ -11,6 +11,8 @@ from functools import lru_cache
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
+from otel_ml.recording.budget import Allowance
+
 MAX_FRAMES = 40
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -109,10 +111,11 @@ class Sites:
 
     def __init__(self) -> None:
         self._stacks: dict[Stack, None] = {}
+        self._allowance = Allowance(burst=32, per_second=1)  # The user may have every step summarised.
 
     def note(self) -> None:
         """On the program's thread, as a step ends."""
-        stack = Stack.of_frame(sys._getframe())
+        stack = Stack.of_frame(sys._getframe() if self._allowance.take(1) else None)
         if stack not in self._stacks and any(frame.is_users for frame in stack):
             self._stacks = dict.fromkeys((*self._stacks, stack)[-_SITES_KEPT:])
 
