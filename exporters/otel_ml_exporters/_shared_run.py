@@ -9,6 +9,7 @@ from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from otel_ml._faults import warn_once
+from otel_ml.settings import SettingError, resolve
 from otel_ml.store import share
 from otel_ml.store.writer import RunWriter
 from otel_ml_exporters._filing import Filing
@@ -39,6 +40,8 @@ class SharedRun:
             if not data:
                 return
             line, writer = encode(data), self._share.open()
+            if not writer.led and writer not in _filings:
+                writer.limit_size(_given_size())
             writer.append_line(signal, line)
             # A recorder keeps the step table and the collections itself, and no step may count twice.
             if not writer.led:
@@ -64,6 +67,15 @@ def _chosen_folder(out_dir: str | os.PathLike[str] | None) -> str | None:
         key = "out_dir" if out_dir else "OTEL_ML_OUT_DIR"
         raise ValueError(f"{key} must be a folder or s3://bucket/prefix, not {path!r}")
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _given_size() -> int | None:
+    name = "OTEL_ML_MAX_FOLDER_SIZE"
+    try:
+        return resolve({}, {name: os.environ.get(name, "")}).max_folder_size
+    except SettingError as error:
+        warn_once(name, f"{error}; it is ignored")
+        return None
 
 
 def _given_run_id() -> str | None:
