@@ -4,8 +4,8 @@ INSTALL := $(PYTHON) requirements/install.py
 BIN := .venv/bin
 DEMO := otel-ml-runs/demo
 BENCHMARKS := summarize marking markers saving reading soak volume overhead keras_overhead xgboost_overhead \
-	reporting comparing components pipelines many_tensors
-FLOOR_TESTS := $(addprefix tests/,backends cli collections_ exporters recording settings store telemetry)
+	reporting comparing components pipelines many_tensors checking
+FLOOR_TESTS := $(addprefix tests/,backends cli collections_ diagnosis exporters recording settings store telemetry)
 
 # The set-up is redone when one of these changes.
 SET_UP := $(wildcard requirements/*.* otel_ml/*/*.c otel_ml/*/*.h) pyproject.toml hatch_build.py otel_ml_startup.pth

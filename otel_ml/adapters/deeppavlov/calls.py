@@ -111,7 +111,7 @@ class _StandIn(Guarded):
             outer,
         )
 
-    def _choose(self, args: list[Any], kwargs: dict[str, Any]) -> Guard:  # type: ignore[override]
+    def _choose(self, args: list[Any], kwargs: dict[str, Any]) -> Guard:
         component, outer = self._component, self._outer
         declared = _component(outer.names.get(self._path) or models.kind_of(component), outer.profiling, None)
         inner = Scope(component, self._path, outer.names, outer.profiling)
