@@ -208,7 +208,7 @@ def saved_tensors(node: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
     Not what is kept through hooks: to unpack a checkpointed tensor would run the model again.
     """
-    for name in _saved_names(type(node)):
+    for name in _saved_names(node.__class__):
         try:
             raw = getattr(node, f"_raw_saved_{name}")
             if isinstance(raw, tuple) or getattr(raw, "unpack_hook", True) is not None:
@@ -226,7 +226,7 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def saves_tensors(node: Any) -> bool:
-    return bool(_saved_names(type(node)))
+    return bool(_saved_names(node.__class__))
 
 
 def saved_setting(node: Any, name: str) -> object:
