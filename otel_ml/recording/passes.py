@@ -73,7 +73,7 @@ class Pass(Step):
     learns = False  # and the model was in training mode.
     resting = False  # A model that is being trained was called in evaluation mode.
     scored = False  # A loss module was called.
-    sealed = False  # The component that it began in has returned.
+    sealed: str | None = None  # The mode of the component that it began in, once that has returned.
     unseen = False  # It is inference by a model whose calls cannot be seen.
     attacked = False  # Its input's gradient was taken, as in adversarial training.
     tag: object = None  # By which an adapter knows its loss again,

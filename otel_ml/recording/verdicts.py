@@ -17,7 +17,7 @@ def ends_pass(work: Pass, model: Model, *, graph: bool, learns: bool) -> bool:
         return True
     if work.learns and not learns:
         return False  # A target network, between the forward and the backward pass.
-    return to_training or work.sealed or model in work.models or (work.scored and not work.graph)
+    return to_training or bool(work.sealed) or model in work.models or (work.scored and not work.graph)
 
 
 def is_certain(work: Pass, habits: Habits) -> bool:
@@ -45,6 +45,8 @@ def inference_mode(work: Pass, habits: Habits, *, amid_training: bool) -> str:
     labelled = work.labelled or (work.unseen and work.parts > 1)
     if work.scored or (labelled and (habits.may_update or habits.trained)):
         return EVAL
+    if work.sealed is not None and work.sealed in (EVAL, PREDICT):
+        return work.sealed
     if amid_training and (work.resting or not work.fetches):
         return EVAL
     return EVAL if habits.verdicts.get(work.site) == EVAL else PREDICT
