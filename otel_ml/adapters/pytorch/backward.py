@@ -60,6 +60,8 @@ class Backward:
                 self.catch_up(loop)
             if error is None and self._context.origins.asked_for:
                 self._context.origins.in_gradients(work)
+            elif error is None and self._context.devices.any:
+                self._context.origins.watch_from_afar(work)
 
         return end
 

@@ -279,13 +279,15 @@ def test_a_last_bad_update_shows_in_evaluation(record):
     assert (note.mode, note.step, note.data["subject"]) == ("train", 5, "gradient/Net_fc2.bias")
 
 
-def test_on_an_accelerator_it_is_asked_for(record, device):  # noqa: F811
+def test_on_an_accelerator_the_step_is_exact_with_no_wait_and_the_origin_is_asked_for(record, device):  # noqa: F811
     with record() as recorded:
         model, optimizer, criterion = setup()
-        x, y = data()
-        train(model, optimizer, criterion, [(x, y)] * 4 + [(x * math.nan, y)])
-        assert device.waits == 0
-    assert origins(recorded) == []
+        model.fc1.register_forward_hook(lambda *_: device.launch(0.01))
+        train(model, optimizer, criterion, loader(4))
+        model.fc2.register_forward_hook(lambda module, x, y: y + (y * 0).sqrt())
+        losses = train(model, optimizer, criterion, loader(3))
+        assert device.waits == 0 and math.isfinite(losses[0])
+    assert list(map(said, origins(recorded))) == [(4, "unknown", None)]
     assert said(run(record, lambda m, x, y: x.fill_(math.nan), find_origin=True)) == (AT, "input", "input")
 
 

@@ -144,7 +144,7 @@ def _search(loss: torch.Tensor) -> list[_Node]:
         return each
 
     reach(loss.grad_fn, loss.output_nr).spoilt = loss
-    reached = []
+    reached: list[_Node] = []
     while queue and len(reached) < _MOST_NODES:
         each = heapq.heappop(queue)[2]
         if _is_finite(each):

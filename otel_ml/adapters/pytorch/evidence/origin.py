@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +18,7 @@ from otel_ml.adapters.pytorch.models import ByIdentity, Named
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Model, Pass
 from otel_ml.store.notes import ORIGIN
-from otel_ml.telemetry.step import GRADIENT_PREFIX, TRAIN
+from otel_ml.telemetry.step import GRADIENT_PREFIX, TRAIN, Step
 from otel_ml.tensors._torch_private import unobserved
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ Origin = dict[str, Any]
 
 _INPUT = {"where": "input", "subject": "input"}
 _MOST_NODES = 100_000
+_SMALL = 2**16  # Values.
 
 
 class Origins:
@@ -38,6 +40,7 @@ class Origins:
         self._trained: weakref.WeakSet[Any] = weakref.WeakSet()
         self._evaluated: weakref.WeakSet[Any] = weakref.WeakSet()
         self._versions: ByIdentity[int] = ByIdentity()
+        self._sentinels: weakref.WeakKeyDictionary[Model, Any] = weakref.WeakKeyDictionary()
         self._unused: tuple[Pass, int, Origin] | None = None  # A bad loss's pass, step and origin.
 
     def remember_versions(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -103,6 +106,30 @@ class Origins:
             if bad and self._is_news(work, self._trained):
                 name, parameter = self._nearest_the_loss(bad)
                 work.note(ORIGIN, ago=0, **_gradient(name, bad), **_counts(parameter.grad))
+
+    def watch_from_afar(self, work: Pass) -> None:
+        """Without waiting for an accelerator, only the step can be told.
+
+        A NaN in a backward pass reaches every layer before it, so one small gradient of the first will do.
+        """
+        models = work.taught or work.models
+        if work.scaled or not models or self.has_examined(model := models[0]):
+            return
+        if model not in self._sentinels:
+            small = (each for _, each in self._context.parameters([model]) if each.numel() <= _SMALL)
+            first = next((each for each in small if each.is_leaf and each.grad is not None), None)
+            self._sentinels[model] = first if first is None else weakref.ref(first)
+        sentinel = (reference := self._sentinels[model]) and reference()
+        if sentinel is not None and sentinel.grad is not None and not devices.on_host(sentinel):
+            gradient = private.local(sentinel.grad.detach())
+            if private.is_plain(gradient):
+                total = gradient.sum(dtype=torch.float32)
+                self._context.devices.read_scalar(work, total, partial(self._arrived, model))
+
+    def _arrived(self, model: Model, step: Step, total: float) -> None:
+        if not (math.isfinite(total) or self.has_examined(model)):
+            self._trained.add(model)
+            step.note(ORIGIN, ago=0, where="unknown")
 
     def _is_news(self, work: Pass, told: weakref.WeakSet[Any]) -> bool:
         models: tuple[Model | Origins, ...] = work.models or (self,)
