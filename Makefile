@@ -4,7 +4,7 @@ INSTALL := $(PYTHON) requirements/install.py
 BIN := .venv/bin
 DEMO := otel-ml-runs/demo
 BENCHMARKS := summarize marking markers saving reading soak volume overhead keras_overhead xgboost_overhead \
-	reporting comparing components pipelines many_tensors checking
+	reporting comparing components pipelines many_tensors checking evidence
 FLOOR_TESTS := $(addprefix tests/,backends cli collections_ diagnosis exporters recording settings store telemetry)
 
 # The set-up is redone when one of these changes.
@@ -39,6 +39,8 @@ bench: .venv/dev.stamp .venv-estimator/own.stamp .venv-mxnet/own.stamp .venv-dee
 	for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || exit; done
 	for name in estimator mxnet; do .venv-$$name/bin/python benchmarks/legacy_overhead.py $$name || exit; done
 	.venv-deeppavlov/bin/python benchmarks/pipelines.py deeppavlov
+	runs=$$(mktemp -d) && trap 'rm -r "$$runs"' EXIT && \
+		for action in record score; do $(BIN)/python -m benchmarks.accuracy $$action held-out "$$runs" || exit; done
 
 # Jaeger, Prometheus and a Collector on loopback, until Ctrl-C.
 backends:

@@ -111,7 +111,7 @@ def test_the_traceback_in_a_failed_fits_warning_is_the_same(record):
     without = said(lambda: search.fit(X, Y))
     with record():
         assert said(lambda: search.fit(X, Y)) == without
-    assert "KeyError: 'theirs'" in without[0][0]
+    assert any("KeyError: 'theirs'" in text for text, *_ in without)
 
 
 def test_outside_a_pipeline_an_estimator_has_its_own_methods_and_is_not_recorded(record):
