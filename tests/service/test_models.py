@@ -54,6 +54,16 @@ def test_each_models_step_nests_under_its_component(record, state):
     assert recorded.counts["predict"] == 12
 
 
+def test_a_step_has_its_components_mode(record):
+    model = nn.Linear(2, 1)
+    with record() as recorded:
+        for mode in ("eval", "eval", "predict"):
+            train(model.train(), 1)
+            with component("model", mode=mode), torch.no_grad():
+                model.eval()(torch.ones(4, 2))
+    assert recorded.counts == {"train": 3, "eval": 2, "predict": 1}
+
+
 def test_a_requests_step_does_not_wait_for_the_next_request(application):
     model = Encoder().eval()
     with application.init(), torch.no_grad():

@@ -79,7 +79,7 @@ def begin(component: Component, owner: object = None) -> Call | None:
     call.end, call.owner = 0, owner
     try:
         if outer is not None and (outer.end or outer.series.ledger is not ledger):
-            outer = current()
+            outer = None if outer.end and outer.outer is None else current()
         call.outer = outer
         if outer is None:
             if _marked_step() is not None and component.mode is None and (step := run.current()):
@@ -112,11 +112,13 @@ def begin(component: Component, owner: object = None) -> Call | None:
 
 
 def end(call: Call, error: BaseException | None = None) -> None:
-    call.end = now()
+    call.end = at = now()
     series, outer = call.series, call.outer
-    took = call.end - call.start
-    if innermost() is call or _encloses(call):
-        make_innermost(outer)
+    took = at - call.start
+    if (inner := innermost()) is call or _encloses(call):
+        # A pipeline's call that has ended stands for none as well as None does, and setting takes longest.
+        if outer is not None or inner is not call:
+            make_innermost(outer)
         if call.before is not None:
             attach(call.before)
     if call.notable or error is not None or took > series.slow:
@@ -128,7 +130,9 @@ def end(call: Call, error: BaseException | None = None) -> None:
     if outer is not None:
         if len(call.trail) < MAX_TRAIL:
             call.trail.append(call)
-    elif call.trail:
+        return
+    call.owner = None
+    if call.trail:
         call.trail.clear()  # Or they would wait for the garbage collector.
 
 

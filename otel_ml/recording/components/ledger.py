@@ -90,6 +90,7 @@ class Ledger:
         try:
             if call.at_end is not None:
                 call.at_end()
+                call.at_end = None
             example = self.tracing.leave(call)
         except Exception as ours:
             contain(ours, "ending a component's call")

@@ -30,7 +30,10 @@ def adopt(step: Step) -> None:
 def adopt_pass(work: Pass, loop: Loop) -> None:
     if (call := current()) is not None:
         adopt(work)
-        call.at_end, call.notable = partial(_settle, work, loop, threading.get_ident()), True
+        call.at_end, call.notable = (
+            partial(_settle, work, loop, call.series.mode, threading.get_ident()),
+            True,
+        )
 
 
 def follow_components(traced: Mask, block: StepBlock, steps: Sequence[Step]) -> Mask:
@@ -41,11 +44,12 @@ def follow_components(traced: Mask, block: StepBlock, steps: Sequence[Step]) -> 
     return traced
 
 
-def _settle(work: Pass, loop: Loop, thread: int) -> None:
+def _settle(work: Pass, loop: Loop, mode: str, thread: int) -> None:
     """Otherwise a service's step would wait for the next request, and take in that one's other models."""
     if loop.work is not work or not work.worked or thread != threading.get_ident():
         return
-    if work.learns or loop.pending or loop.habits.trained or loop.habits.updaters:
-        work.sealed = not work.fed and not work.learns  # A loss or a backward pass may yet follow.
-    else:
+    if not (work.fed or work.learns):
+        work.sealed = mode
+    # In a program that trains, a loss or a backward pass may yet follow.
+    if not (work.learns or loop.pending or loop.habits.trained or loop.habits.updaters):
         loop.flush()

@@ -8,6 +8,7 @@ import inspect
 import math
 import pickle
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -55,6 +56,19 @@ def test_what_is_marked_keeps_its_signature_type_and_pickles(record):
         with pickle.loads(pickle.dumps(component("block"))):
             pass
     assert counts() == {"Model": 2, "block": 1}
+
+
+def test_no_model_is_kept_alive(record):
+    with record():
+        for _ in range(200):
+            model = Model()
+            model([1])
+            with component("serve"):
+                model([1])
+        gone = weakref.ref(model)
+        model([1])
+        del model
+        assert gone() is None
 
 
 def test_a_class_counts_a_call_once_and_its_fitting_apart(record):
