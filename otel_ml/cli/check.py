@@ -9,11 +9,12 @@ import shutil
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TextIO
 
 from otel_ml._faults import printable
-from otel_ml._text import counted
+from otel_ml._text import counted, duration
 from otel_ml.cli import terminal
 from otel_ml.cli.arguments import add_run_arguments
 from otel_ml.cli.progress import Progress
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
 
 _VARIABLES = ("OTEL_ML_RULES", "OTEL_ML_CUSTOM_RULES", "OTEL_ML_CONFIG")
 _POLL_SECONDS = 1.0
+_START_SECONDS = 30.0
+_SILENT_SECONDS = (
+    180.0  # A job of ours notes its memory twice a minute, even when it hangs. smdebug's do not.
+)
 _PARTS = 1000
 
 _EXAMPLES = """\
@@ -72,10 +77,9 @@ def add_rule_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check(arguments: argparse.Namespace) -> int:
     from otel_ml.diagnosis.checking import Checker
-    from otel_ml.store.run import open_run
 
     settings = rule_settings(arguments)
-    run = open_run(arguments.folder, arguments.attempt)
+    run = _open(arguments)
     checker = Checker(run, settings)
     finished = run.finished
     bar = Progress("check", _PARTS)
@@ -104,34 +108,59 @@ def rule_settings(arguments: argparse.Namespace) -> Settings:
     )
 
 
-def _follow(run: Run, checker: Checker, stream: TextIO) -> None:
-    """Until the run ends, or Ctrl-C."""
-    from otel_ml.diagnosis.causes import identity
+def _open(arguments: argparse.Namespace) -> Run:
+    """A job that was only just launched has no folder yet."""
+    from otel_ml.store.errors import NotARun, RunNotFound
+    from otel_ml.store.run import open_run
 
-    said = set()
-    try:
-        while not (finished := run.finished):
-            started = time.monotonic()
+    deadline, told = time.monotonic() + _START_SECONDS * arguments.follow, False
+    while True:
+        try:
+            return open_run(arguments.folder, arguments.attempt)
+        except (RunNotFound, NotARun):
+            if time.monotonic() >= deadline:
+                raise
+        if not told:
+            terminal.say(printable(f"otel-ml: waiting for a run in {arguments.folder}"), sys.stderr)
+        told = True
+        time.sleep(_POLL_SECONDS)
+
+
+def _follow(run: Run, checker: Checker, stream: TextIO) -> None:
+    """Until the run ends, is gone, or Ctrl-C."""
+    from otel_ml.diagnosis.causes import identity
+    from otel_ml.store.notes import MEMORY
+
+    said, items, heard = set(), checker.items, time.monotonic()
+    patience = _SILENT_SECONDS if next(run.notes(MEMORY), None) else _SILENT_SECONDS * 10
+    with suppress(KeyboardInterrupt):
+        while True:
+            finished, started = run.finished, time.monotonic()
             checker.advance()
+            if finished:
+                return
             for finding in checker.diagnosis().findings:
                 if (key := (*identity(finding), finding.worker)) not in said:
                     said.add(key)
                     terminal.say("\n".join([*_finding(finding, run.num_workers > 1), ""]), stream)
+            if checker.items != items:
+                items, heard = checker.items, time.monotonic()
+            elif started - heard > patience:
+                terminal.say(f"otel-ml: nothing new for {duration(patience)}; the job seems gone", sys.stderr)
+                return
             time.sleep(max(_POLL_SECONDS, 4 * (time.monotonic() - started)))
-    except KeyboardInterrupt:
-        finished = False
-    if finished:
-        checker.advance()
 
 
 def _lines(run: Run, diagnosis: Diagnosis) -> list[str]:
     found, several = len(diagnosis.findings), run.num_workers > 1
-    verdict = (
-        counted(found, "finding") if found else "nothing wrong found" if diagnosis.checked else "no data"
-    )
-    lines = _wrapped(
-        "", f"{run.run_id}: {verdict}{'' if run.finished else ' so far; the run has not finished'}."
-    )
+    verdict = "nothing wrong found" if diagnosis.checked else "no data"
+    if found or diagnosis.ended_on:
+        verdict = counted(found, "finding") if found else "no finding"
+    if diagnosis.ended_on:
+        verdict += f". It ended on {diagnosis.ended_on.rstrip('.')}"
+    elif not run.finished:
+        verdict += " so far; the run has not finished"
+    lines = _wrapped("", f"{run.run_id}: {verdict}.")
     for finding in diagnosis.findings:
         lines += ["", *_finding(finding, several)]
     lines.append("")

@@ -18,11 +18,14 @@ from otel_ml.diagnosis.stored import StoredFeed
 from otel_ml.settings import Settings
 from otel_ml.store import components, layout
 from otel_ml.store.errors import RunError
-from otel_ml.store.notes import RULES
+from otel_ml.store.incidents import describe_failure
+from otel_ml.store.notes import FAILURE, RULES, Note
 from otel_ml.store.run import Run
 from otel_ml.store.table import StepBlock
 
 Progress = Callable[[float], None]
+
+_MISHAPS = ("exception", "memory")  # A signal or Ctrl-C is how many a sound run ends.
 
 
 def check(run: Run, *, settings: Settings | None = None, progress: Progress | None = None) -> Diagnosis:
@@ -40,6 +43,8 @@ class Checker:
         self._run, self._rulebook = run, rulebook(settings, _recorded_choices(run))
         self._examiners: dict[str, Examiner] = {}
         self._feeds: dict[str, StoredFeed | ForeignFeed] = {}
+        self._failure: Note | None = None
+        self.items = 0  # Read so far. While it rises, the run is alive.
         self._read, self._total = 0, 1
         self._progress: Progress | None = None
 
@@ -48,7 +53,9 @@ class Checker:
         self._progress = progress
         streams.refresh(force=True)
         # The index of a long run of ours is large, and tells nothing that its streams do not.
-        ours = any(streams.segments(worker, "steps") for worker in streams.workers)
+        ours = any(
+            streams.segments(worker, each) for worker in streams.workers for each in ("steps", "notes")
+        )
         workers = streams.workers if ours else run.workers()
         ranks = max(run.num_workers, sum(layout.host_of(worker) is None for worker in workers))
         for worker in workers:
@@ -64,10 +71,13 @@ class Checker:
         self._total = max(sum(feed.size() for feed in self._feeds.values()), 1)
         for worker, examiner in self._examiners.items():
             for item in self._feeds[worker].read():
+                self.items += 1
                 if isinstance(item, StepBlock):
                     examiner.take(item)
-                else:
-                    examiner.add(item)
+                    continue
+                examiner.add(item)
+                if isinstance(item, Note) and item.kind == FAILURE and item.data.get("cause") in _MISHAPS:
+                    self._failure = min(self._failure or item, item, key=lambda note: note.time)
         if self._examiners and (rows := components.read(run)):
             next(iter(self._examiners.values())).take_components(rows)
 
@@ -90,6 +100,7 @@ class Checker:
             checked=tuple(rule.id for rule in rules if rule.id in with_data),
             lacking={rule.id: rule.needs or "any step" for rule in rules if rule.id not in with_data},
             failed=failed,
+            ended_on=self._failure and describe_failure(self._failure),
         )
 
     def _compare_ranks(self, with_data: set[str], failed: dict[str, str]) -> list[Finding]:

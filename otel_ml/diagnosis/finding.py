@@ -56,6 +56,7 @@ class Diagnosis:
     checked: tuple[str, ...] = ()  # The rules that had what they need.
     lacking: Mapping[str, str] = field(default_factory=dict)  # The others, each with what it needs.
     failed: Mapping[str, str] = field(default_factory=dict)  # Rules that raised, each with its error.
+    ended_on: str | None = None  # The error that ended the program. No rule is needed to find that.
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -63,6 +64,7 @@ class Diagnosis:
             "checked": list(self.checked),
             "lacking": dict(self.lacking),
             "failed": dict(self.failed),
+            "ended_on": self.ended_on,
         }
 
 

@@ -184,6 +184,21 @@ def test_follow_says_a_finding_while_the_run_goes_and_ends_with_it(text, tmp_pat
     assert status == 1 and out.startswith("non_finite at train step 70: loss") and "live: 1 finding." in out
 
 
+def test_follow_waits_for_the_folder_and_gives_up_on_a_killed_job(text, tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(check, "_SILENT_SECONDS", 0.1)
+    (write(tmp_path / "killed", SLOW_LOADER) / "training_job_end.ts").unlink()
+    threading.Timer(0.2, (tmp_path / "killed").rename, [tmp_path / "run"]).start()
+    status, out, err = text(tmp_path / "run", "--follow")
+    assert status == 1 and "1 finding so far" in out and "the job seems gone" in err
+
+
+def test_a_crash_is_not_called_sound(text, tmp_path):
+    failure = "failure", 299, {"cause": "exception", "error": "KeyError", "message": "'label'"}
+    out = text(write(tmp_path / "run", Worker(notes=[failure]))).out
+    assert out.startswith("made-up: no finding. It ended on KeyError")
+
+
 @pytest.mark.parametrize("name", sorted(path.name for path in SMDEBUG.iterdir()))
 def test_smdebugs_own_runs(name, checked):
     # The two workers never averaged their gradients, and one tensor was saved to show NaN and infinity.

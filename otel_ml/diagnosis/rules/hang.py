@@ -85,7 +85,7 @@ class Hang(BuiltIn):
             self._say(
                 stalls[worker], resumed, [worker, *(each for each in busy if each != worker)], worker, others
             )
-        elif not resumed or not any(ranks[worker].was_excused for worker in silent):
+        elif not resumed or (len(silent) == 1 and not ranks[silent[0]].was_excused):
             self._blame_silent(ranks, silent, stalls, resumed)
 
     def _blame_silent(
@@ -105,7 +105,7 @@ class Hang(BuiltIn):
             what = f"was at {rank.excuse.data.get('where')} ({rank.excuse.data.get('excuse')})"
             advice = f"If that is not meant to take so long, look at that line. {_MISMATCH}"
         elif resumed:
-            what = "said nothing meanwhile, so it was frozen or held Python's lock"
+            what = "gave no sign meanwhile"
         else:
             _, mode, step = rank.last
             what = f"recorded nothing after {mode} step {step:,}" if step >= 0 else "recorded no step"
