@@ -2,7 +2,7 @@
 
 The hour and the model are those of `volume.py`. The parameters are DTensors on a mesh of 1,024 whose other
 ranks are PyTorch's fake ones: replicated, as under DDP, or sharded, as under FSDP2. With `--collector`, the
-requests of the hour's first minutes are then sent again under each rank's name, through collector-large.yaml.
+requests of one minute are then sent again under each rank's name, through collector-large.yaml.
 """
 
 import argparse
@@ -37,7 +37,9 @@ def as_model(rank, sharded):
 
     def prepare(tensors):
         import otel_ml
+        from otel_ml.recording import active
 
+        active.run.recorder.pipeline.budget.own_share = lambda: 1.0  # Other programs slow no simulated step.
         for name, values in tensors.items():
             own = torch.from_numpy(values[: -(-values.size // RANKS)] if sharded else values)
             spread = DTensor.from_local(own, mesh, [Shard(0) if sharded else Replicate()])

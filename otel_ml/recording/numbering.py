@@ -27,10 +27,7 @@ def set_step(n: int, mode: ModeKeys | str = "train") -> None:
     if run is None or (active.compiling is not None and active.compiling()):
         return
     try:
-        number, name = (
-            operator.index(int(n) if isinstance(n, float) and n.is_integer() else n),
-            mode_name(mode),
-        )
+        number, name = _whole(n), mode_name(mode)
         if not 0 <= number <= _MOST:
             raise ValueError
     except (TypeError, ValueError):
@@ -43,6 +40,10 @@ def set_step(n: int, mode: ModeKeys | str = "train") -> None:
         contain(error, "setting the step")
 
 
+def _whole(value: Any) -> int:
+    return operator.index(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def _align(run: Run, mode: str, number: int) -> None:
     recorder = run.recorder
     if not recorder.awake:
@@ -50,7 +51,7 @@ def _align(run: Run, mode: str, number: int) -> None:
         return
     lane, step = recorder.lane(mode), run.current()
     numbered = step if step is not None and step.mode == mode and not step.fetching else None
-    loop: Any = run.loops.thread.loop if step is None and not lane.by_hand else None
+    loop = run.loops.thread.loop if step is None and not lane.by_hand else None
     expected = numbered.number if numbered else lane.upcoming + (loop.unnumbered(mode) if loop else 0)
     if number > expected:
         if loop is not None:

@@ -110,7 +110,7 @@ def non_finite(read: Callable[[int, int], bytes], roster: Roster) -> list[str]:
     rows = read(STEP.size, ROW.size * len(roster.rows))
     if len(rows) != ROW.size * len(roster.rows):
         raise DamagedData("a summary does not fit its frame")
-    counts = np.frombuffer(rows, np.uint8).reshape(-1, ROW.size)[:, _NON_FINITE].any(axis=1)
+    counts = np.frombuffer(rows, np.uint8).reshape(-1, ROW.size)[:, _NON_FINITE].max(axis=1)
     return [name for name, row in roster.rows.items() if counts[row]] if counts.any() else []
 
 

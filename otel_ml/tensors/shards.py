@@ -21,6 +21,10 @@ def shard_of(array: Any) -> Shard | None:
     whole = tuple(map(int, array.shape))
     if not is_tensor(array):
         return Shard(whole, " ".join(sorted({str(each.index) for each in array.addressable_shards})))
+    return _of_dtensor(array, whole)
+
+
+def _of_dtensor(array: Any, whole: tuple[int, ...]) -> Shard:
     mesh, cuts = array.device_mesh, []
     for axis, (placement, at) in enumerate(zip(array.placements, mesh.get_coordinate() or (), strict=False)):
         if placement.is_partial() and mesh.size(axis) > 1:

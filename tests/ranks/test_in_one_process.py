@@ -1,5 +1,6 @@
 """What needs no second rank: reruns, `set_step` in a found loop, hashes, and waits on a simulated device."""
 
+import contextlib
 import time
 from datetime import timedelta
 
@@ -7,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo import compiled_autograd
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import otel_ml
 from otel_ml.adapters.pytorch import fingerprints
 from otel_ml.store.fingerprints import compare
-from tests.adapters.pytorch.nets import data, loader, setup, train
+from tests.adapters.pytorch.nets import Net, data, loader, setup, train
 from tests.adapters.pytorch.test_accelerator import device  # noqa: F401
 from tests.ranks.launching import ENVIRONMENT
 from tests.recorded import Recorded, recording
@@ -122,6 +125,33 @@ def test_on_a_device_the_wait_is_as_long_as_the_device_stood(record, group, devi
         time.sleep(max(device.free_at - time.perf_counter(), 0))
     phases = recorded.phases()
     assert np.median(phases["wait"]) > 0.15 > np.median(phases["backward"])
+
+
+@pytest.mark.parametrize("way", ["static_graph", "find_unused_parameters", "reentrant", "compiled autograd"])
+def test_ddps_other_ways_train_as_before(record, group, way):
+    class Checkpointed(Net):
+        def forward(self, x):
+            return checkpoint(super().forward, x.clone().requires_grad_(), use_reentrant=True)
+
+    def weights():
+        torch.manual_seed(0)
+        model = Checkpointed() if way == "reentrant" else Net()
+        parallel = DistributedDataParallel(model, **({way: True} if "_" in way else {}))
+        graphs = []
+        if way == "compiled autograd":  # It refuses DDP's reducer, so it is for another model.
+            parallel(data()[0]).sum().backward()
+            parallel = model = Net()
+        compiling = compiled_autograd._enable(lambda graph: graphs.append(graph) or graph)
+        with compiling if way == "compiled autograd" else contextlib.nullcontext():
+            train(parallel, torch.optim.SGD(model.parameters(), 0.1), torch.nn.CrossEntropyLoss(), loader(4))
+        compiled_autograd.reset()
+        return [each.tolist() for each in model.parameters()], [len(each.graph.nodes) for each in graphs]
+
+    expected = weights()
+    with record() as recorded:
+        assert weights() == expected
+    assert recorded.counts["train"] >= 4
+    assert (recorded.phases()["wait"][-3:] >= 0).tolist() == [way != "compiled autograd"] * 3
 
 
 def test_a_work_of_the_users_own_class_is_waited_for_as_before(record, group):

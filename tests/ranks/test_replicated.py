@@ -8,6 +8,7 @@ from otel_ml.store.fingerprints import compare
 from tests.ranks.launching import told, torchrun
 from tests.ranks.replicated import DELAY, DRIFT_AT, SLOW_STEPS
 from tests.recorded import Recorded
+from tests.smdebug_oracle import run_in_smdebug
 
 BOTH = ["worker_0", "worker_1"]
 
@@ -62,6 +63,16 @@ def test_raw_replicas_are_saved_once_unless_all_workers_are_included(folder):
     assert once.steps() == [0, 10, 20]
     weight = once.tensor("Normed_fc1.weight").value(20)
     assert all(np.array_equal(by_all.tensor("Normed_fc1.weight").value(20, worker=w), weight) for w in BOTH)
+
+
+def test_smdebug_reads_what_one_rank_saved_for_all(folder):
+    code = """
+        from smdebug.trials import create_trial
+        trial = create_trial(".")
+        names = trial.tensor_names(collection="weights")
+        print(trial.steps(), len(names), trial.tensor("Normed_fc1.weight").value(20).shape)
+    """
+    assert run_in_smdebug(code, cwd=folder / "raw").splitlines()[-1] == "[0, 10, 20] 3 (8, 4)"
 
 
 @pytest.mark.parametrize("name", ["healthy", "raw", "compiled"])

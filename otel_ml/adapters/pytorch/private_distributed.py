@@ -47,6 +47,6 @@ def compiles_autograd() -> bool:
     return bool(getattr(module, "compiled_autograd_enabled", False))
 
 
-def after_graph(callback: Callable[[], None]) -> None:
+def after_graph(callback: Callable[[], None], _: None = None) -> None:
     """From within a backward pass: call it when the graph is done, ahead of those that are queued later."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -57,7 +57,7 @@ class Ranks:
         """Each name comes with its tensor, and the parameter that it is of."""
         from otel_ml.tensors.shards import shard_of
 
-        once = self._recorder.options.settings.include_workers == "one"
+        catalog, once = self._recorder.catalog, self._recorder.options.settings.include_workers == "one"
         for name, tensor, parameter in named:
             if (reading := step.readings.get(name)) is None or reading.by_hand:
                 continue
@@ -65,6 +65,8 @@ class Ranks:
                 reading.shard = shard_of(tensor)
             if once and self._replicas.is_copy(tensor if is_distributed(tensor) else parameter):
                 reading.replica, reading.raw = True, None
+                for use in map(catalog.use, reading.uses):  # smdebug goes by any one rank's collections.
+                    catalog.list_member(use, name)
 
 
 def group_made(args: tuple[Any, ...], kwargs: dict[str, Any]) -> End:

@@ -29,7 +29,7 @@ class Waiting:
         self._context, self._patches = context, patches
         self._waits = context.run.recorder.waits
         self._start, self._on_device = 0, False
-        self._watches_backward = False
+        self._watches_backward = self._after_graph = False
 
     def instrument(self) -> None:
         if not torch.distributed.is_available():
@@ -108,17 +108,14 @@ class Waiting:
         """What follows the graph's last node is the wait for the gradients of the other ranks."""
 
         def wrapper(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-            began: list[bool] = []
             hook = (
-                None if tracing() or not kwargs.get("accumulate_grad") else unseen(self._hook, outputs, began)
+                None if tracing() or not kwargs.get("accumulate_grad") else unseen(self._hook, outputs, None)
             )
             try:
                 return original(outputs, *args, **kwargs)
             finally:
                 if hook is not None:
-                    hook.remove()
-                    if any(began):
-                        unseen(self._end, None, None)
+                    unseen(self._backward_ends, hook, None)
 
         return wrapper
 
@@ -129,22 +126,27 @@ class Waiting:
         self._context.models.replicas.note(module)
         if not self._watches_backward and self._patches.active:
             self._watches_backward = True
+            for callback in (Waiting._graph_begins, Waiting._graph_ends):
+                private.hide_from_dynamo(callback, callees_too=True)
             self._replace(torch.autograd, "_engine_run_backward", self._timed_backward)
 
-    def _hook(self, outputs: Any, began: list[bool]) -> Any:
+    def _hook(self, outputs: Any, _: None) -> Any:
         node = getattr(outputs[0], "grad_fn", None) if outputs else None
         if node is None or private_distributed.compiles_autograd() or not self._patches.active:
             return None
+        return node.register_prehook(self._graph_begins)
 
-        def graph_done() -> None:
-            began.append(unseen(self._begin, True, None))
+    def _graph_begins(self, gradients: object) -> None:
+        unseen(private_distributed.after_graph, self._graph_ends, None)
 
-        def graph_begins(gradients: object) -> None:
-            unseen(lambda *_: private_distributed.after_graph(graph_done), None, None)
+    def _graph_ends(self) -> None:
+        self._after_graph |= bool(unseen(self._begin, True, None))
 
-        private.hide_from_dynamo(graph_done, callees_too=True)
-        private.hide_from_dynamo(graph_begins, callees_too=True)
-        return node.register_prehook(graph_begins)
+    def _backward_ends(self, hook: Any, _: None) -> None:
+        hook.remove()
+        if self._after_graph:
+            self._after_graph = False
+            self._end()
 
     def _begin(self, on_device: bool, _: None) -> bool:
         """False inside another wait, and on a thread that holds up no step, as one that saves checkpoints."""
