@@ -172,7 +172,7 @@ class Fitting:
         is_first, self._starts_training = self._starts_training, False
         if is_first and not (self._single and lane.upcoming):
             # No sooner: a callback may restore the optimizer as training begins.
-            self._driver.resume_at(TRAIN, _updates_so_far(self.model))
+            self._driver.resume_at(TRAIN, _restored_updates(self.model))
         if not self._running and lane.due(lane.upcoming):
             private.take_back_state(self.model)
         if (step := self._driver.begin(self.mode)) is None:
@@ -243,7 +243,10 @@ class Fitting:
             self._in_context(self._driver.end, counts=False)
 
 
-def _updates_so_far(model: Any) -> int:
+def _restored_updates(model: Any) -> int:
+    """Those of an earlier process. A model that has a history was trained in this one."""
+    if getattr(model, "history", None) is not None:
+        return 0
     optimizer = getattr(model, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     seen = arrays.readable(private.batches_seen(optimizer))
