@@ -1,6 +1,6 @@
 """`otel-ml report` and `compare` on a very long run: `python benchmarks/reporting.py`.
 
-A run of a million steps, with 1,000 tensors summarised every 100, takes 2.4 GB of disk. Times are process CPU
+A run of a million steps, with 1,000 tensors summarised every 100, takes 3.8 GB of disk. Times are process CPU
 time, in fresh processes.
 """
 
@@ -41,6 +41,7 @@ def write_run(folder, steps, tensors):
     weights = [f"Net_blocks.{number // 5}.linear{number % 5}.weight" for number in range(tensors // 2)]
     stock = [summarize(random.normal(0, size, 4096)) for size in np.geomspace(0.01, 0.03, 64)]
     writer = RunWriter(folder, run_id="benchmark", launch="benchmark")
+    writer.limit_size(10**12)  # By default, the oldest data would be deleted.
     writer.write_collections(CollectionManager({k: Collection(k, v) for k, v in PYTORCH_REGEXES.items()}))
     names = [*weights, *(f"gradient/{name}" for name in weights)]
     for first in range(0, steps, BATCH):

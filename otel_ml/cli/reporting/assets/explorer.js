@@ -10,7 +10,11 @@ function showTensor(name) {
 function explorer(figure, { tensors, first }) {
   const frame = element(figure, "div", { className: "explorer" });
   const [finder, viewer] = [element(frame, "div"), element(frame, "div")];
-  const search = element(finder, "input", { type: "search", placeholder: "Search tensors", ariaLabel: "Search tensors" });
+  const search = element(finder, "input", {
+    type: "search",
+    placeholder: "Search tensors",
+    ariaLabel: "Search tensors",
+  });
   const tally = element(finder, "p", { className: "note" });
   const list = element(finder, "div", { className: "names" });
   const title = element(element(viewer, "h3"), "code");
@@ -23,19 +27,28 @@ function explorer(figure, { tensors, first }) {
   const histogram = element(viewer, "div", { className: "plot histogram" });
   let tensor, columns;
 
-  const figureOf = (key, row) => (columns.includes(key) ? tensor.figures[row * columns.length + columns.indexOf(key)] : NaN);
+  const figureOf = (key, row) =>
+    columns.includes(key) ? tensor.figures[row * columns.length + columns.indexOf(key)] : NaN;
   const column = (key) => tensor.steps.map((_, row) => figureOf(key, row));
-  const known = (key) => column(key).filter((_, row) => !tensor.counts.length || Number.isFinite(figureOf("min", row)));
+  const known = (key) =>
+    column(key).filter((_, row) => !tensor.counts.length || Number.isFinite(figureOf("min", row)));
 
   function fillList() {
     const words = search.value.toLowerCase().split(/\s+/);
-    const found = tensors.filter((each) => words.every((word) => `${each.name} ${each.collection}`.toLowerCase().includes(word)));
+    const found = tensors.filter((each) =>
+      words.every((word) => `${each.name} ${each.collection}`.toLowerCase().includes(word)),
+    );
     const cut = found.length > MOST_LISTED ? `; the first ${MOST_LISTED} are listed` : "";
     tally.textContent = `${found.length.toLocaleString("en")} of ${tensors.length.toLocaleString("en")}${cut}`;
     list.replaceChildren();
     for (const each of found.slice(0, MOST_LISTED)) {
       const onclick = () => choose(each);
-      element(list, "button", { textContent: each.name, className: each.bad ? "alarm" : "", ariaPressed: each === tensor, onclick });
+      element(list, "button", {
+        textContent: each.name,
+        className: each.bad ? "alarm" : "",
+        ariaPressed: each === tensor,
+        onclick,
+      });
     }
     return found;
   }
@@ -61,15 +74,35 @@ function explorer(figure, { tensors, first }) {
     // A step without any finite value would pull the bands down to zero.
     const x = tensor.steps.filter((_, row) => !tensor.counts.length || Number.isFinite(figureOf("min", row)));
     const line = (key, settings) => ({
-      x, y: known(key), name: asText(key), mode, showlegend: false, hovertemplate: "%{y:.4~g}", line: { color, width: 0 }, ...settings,
+      x,
+      y: known(key),
+      name: asText(key),
+      mode,
+      showlegend: false,
+      hovertemplate: "%{y:.4~g}",
+      line: { color, width: 0 },
+      ...settings,
     });
-    const band = (low, high, opacity) => [line(low), line(high, { fill: "tonexty", fillcolor: color + opacity })];
+    const band = (low, high, opacity) => [
+      line(low),
+      line(high, { fill: "tonexty", fillcolor: color + opacity }),
+    ];
     const traces = tensor.counts.length
-      ? [...band("min", "max", "1c"), ...band("5%", "95%", "38"), ...band("25%", "75%", "58"), line("median", { line: { color, width: 2 } })]
-      : columns.map((key, number) => line(key, { showlegend: true, line: { color: colour(number), width: 2 } }));
+      ? [
+          ...band("min", "max", "1c"),
+          ...band("5%", "95%", "38"),
+          ...band("25%", "75%", "58"),
+          line("median", { line: { color, width: 2 } }),
+        ]
+      : columns.map((key, number) =>
+          line(key, { showlegend: true, line: { color: colour(number), width: 2 } }),
+        );
     const bad = tensor.steps.filter((_, row) => figureOf("NaN or Inf", row) > 0);
     return plot(history, [...traces, notFinite(bad)], {
-      xaxis: stepAxis(tensor.along, tensor.steps), yaxis: axis({}), showlegend: !tensor.counts.length, ...TOP_EDGE(),
+      xaxis: stepAxis(tensor.along, tensor.steps),
+      yaxis: axis({}),
+      showlegend: !tensor.counts.length,
+      ...TOP_EDGE(),
     });
   }
 
@@ -88,9 +121,19 @@ function explorer(figure, { tensors, first }) {
     // A count is kept as the square root of its share of the greatest, so that thin tails survive in one byte.
     const y = Array.from(tensor.counts.subarray(row * bins, (row + 1) * bins), (root) => root ** 2);
     const x = y.map((_, bin) => low + (bin + 0.5) * width);
-    const trace = { type: "bar", x, y, marker: { color: colour(0), line: { color: colour(0), width: y.map((count) => (count ? 1 : 0)) } }, hoverinfo: "x" };
+    const trace = {
+      type: "bar",
+      x,
+      y,
+      marker: { color: colour(0), line: { color: colour(0), width: y.map((count) => (count ? 1 : 0)) } },
+      hoverinfo: "x",
+    };
     return plot(histogram, [trace], {
-      bargap: 0.15, hovermode: "x", xaxis: axis({ showgrid: false, showline: true }), yaxis: { visible: false }, margin: { l: 44, r: 12, t: 4, b: 24 },
+      bargap: 0.15,
+      hovermode: "x",
+      xaxis: axis({ showgrid: false, showline: true }),
+      yaxis: { visible: false },
+      margin: { l: 44, r: 12, t: 4, b: 24 },
     });
   }
 

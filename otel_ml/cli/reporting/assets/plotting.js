@@ -9,10 +9,15 @@ const CONFIG = { responsive: true, displayModeBar: false, typesetMath: false, sh
 
 function numbersOf(figure) {
   return JSON.parse(figure.querySelector("script").textContent, (_, value) =>
-    value?.base64 === undefined
-      ? value
-      : new ARRAYS[value.dtype](Uint8Array.from(atob(value.base64), (c) => c.charCodeAt(0)).buffer),
+    value?.base64 === undefined ? value : arrayOf(value),
   );
+}
+
+function arrayOf({ dtype, base64 }) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return new ARRAYS[dtype](bytes.buffer);
 }
 
 /** plotly reads tags in its labels, and makes links of some. */
@@ -56,19 +61,39 @@ function styled(name) {
 
 function axis(settings) {
   const line = styled("line");
-  return { gridcolor: line, linecolor: line, zeroline: false, automargin: true, exponentformat: "e", ...settings };
+  return {
+    gridcolor: line,
+    linecolor: line,
+    zeroline: false,
+    automargin: true,
+    exponentformat: "e",
+    ...settings,
+  };
 }
 
 /** plotly labels 2 and 5 between the powers of ten, which is too many over a wide range. */
 function logAxis(values, unit) {
-  const powers = values.filter((value) => value > 0 && Number.isFinite(value)).map(Math.log10).sort((a, b) => a - b);
+  const powers = values
+    .filter((value) => value > 0 && Number.isFinite(value))
+    .map(Math.log10)
+    .sort((a, b) => a - b);
   const decades = powers.at(-1) - powers[0];
-  return axis({ type: "log", ticksuffix: unit, minorloglabels: "complete", dtick: decades > 2.2 ? Math.ceil(decades / 6) : undefined });
+  return axis({
+    type: "log",
+    ticksuffix: unit,
+    minorloglabels: "complete",
+    dtick: decades > 2.2 ? Math.ceil(decades / 6) : undefined,
+  });
 }
 
 function stepAxis(title, steps) {
   const few = steps.at(-1) - steps[0] < 8;
-  const ticks = { exponentformat: "none", separatethousands: true, hoverformat: ",d", dtick: few ? 1 : undefined };
+  const ticks = {
+    exponentformat: "none",
+    separatethousands: true,
+    hoverformat: ",d",
+    dtick: few ? 1 : undefined,
+  };
   return axis({ title: { text: asText(title), standoff: 6 }, showgrid: false, showline: true, ...ticks });
 }
 
@@ -76,7 +101,14 @@ function stepAxis(title, steps) {
 function namedRows(names, every, letters) {
   const tickvals = names.map((_, row) => row).filter((row) => row % every === 0);
   const ticktext = tickvals.map((row) => shortened(names[row], letters));
-  return axis({ tickvals, ticktext, ticks: "", ticklabelstandoff: 6, showgrid: false, range: [names.length - 0.5, -0.5] });
+  return axis({
+    tickvals,
+    ticktext,
+    ticks: "",
+    ticklabelstandoff: 6,
+    showgrid: false,
+    range: [names.length - 0.5, -0.5],
+  });
 }
 
 /** A line down the chart at each step where a finding begins. */
@@ -85,11 +117,28 @@ function marked(marks, [first, last]) {
   const shown = marks.filter(([step]) => first <= step && step <= last);
   return {
     shapes: shown.map(([x]) => ({
-      type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color, width: 1, dash: "dot" },
+      type: "line",
+      layer: "below",
+      opacity: 0.7,
+      x0: x,
+      x1: x,
+      yref: "paper",
+      y0: 0,
+      y1: 1,
+      line: { color, width: 1, dash: "dot" },
     })),
     annotations: shown.map(([x, rule], row) => ({
-      x, yref: "paper", y: 1, yanchor: "top", yshift: -17 * row - 10, xanchor: x > (first + last) / 2 ? "right" : "left",
-      text: asText(rule), showarrow: false, font: { color, size: 11 }, bgcolor: styled("card"), opacity: 0.9,
+      x,
+      yref: "paper",
+      y: 1,
+      yanchor: "top",
+      yshift: -17 * row - 10,
+      xanchor: x > (first + last) / 2 ? "right" : "left",
+      text: asText(rule),
+      showarrow: false,
+      font: { color, size: 11 },
+      bgcolor: styled("card"),
+      opacity: 0.9,
     })),
   };
 }
@@ -97,8 +146,14 @@ function marked(marks, [first, last]) {
 /** Crosses along the top, where no line can be drawn. They need `TOP_EDGE` in the layout. */
 function notFinite(steps) {
   return {
-    x: steps, y: steps.map(() => 0.97), yaxis: "y2", mode: "markers", name: "NaN or Inf", cliponaxis: false,
-    marker: { symbol: "x-thin", size: 6, line: { color: styled("bad"), width: 1.5 } }, hovertemplate: "NaN or Inf<extra></extra>",
+    x: steps,
+    y: steps.map(() => 0.97),
+    yaxis: "y2",
+    mode: "markers",
+    name: "NaN or Inf",
+    cliponaxis: false,
+    marker: { symbol: "x-thin", size: 6, line: { color: styled("bad"), width: 1.5 } },
+    hovertemplate: "NaN or Inf<extra></extra>",
   };
 }
 const TOP_EDGE = () => ({ yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true } });
@@ -112,7 +167,12 @@ function plot(target, traces, layout) {
     margin: { l: 44, r: 12, t: 10, b: 36 },
     legend: { orientation: "h", x: 0, y: 1.01, yanchor: "bottom", traceorder: "normal" },
     hovermode: "x unified",
-    hoverlabel: { bgcolor: styled("card"), bordercolor: styled("line"), font: { ...font, color: styled("text") }, namelength: -1 },
+    hoverlabel: {
+      bgcolor: styled("card"),
+      bordercolor: styled("line"),
+      font: { ...font, color: styled("text") },
+      namelength: -1,
+    },
     // A finger should scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
   };
