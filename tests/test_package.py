@@ -86,7 +86,7 @@ def test_a_wheel_has_both_packages_and_nothing_else(kind, wheel, source):
         "otel_ml_startup.pth",
         "otel_ml/py.typed",
         "otel_ml_exporters/py.typed",
-        *files_in(source, "otel_ml/**/*.py", "otel_ml/**/*.pyi"),
+        *files_in(source, "otel_ml/**/*.py", "otel_ml/**/*.pyi", "otel_ml/cli/reporting/assets/*"),
         *files_in(source / "exporters", "otel_ml_exporters/**/*.py"),
         *(EXTENSIONS if kind == "compiled" else ()),
     }
