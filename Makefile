@@ -4,7 +4,7 @@ INSTALL := $(PYTHON) requirements/install.py
 BIN := .venv/bin
 DEMO := otel-ml-runs/demo
 BENCHMARKS := summarize marking markers saving reading soak volume overhead keras_overhead xgboost_overhead \
-	reporting comparing components pipelines many_tensors checking evidence
+	reporting comparing components pipelines many_tensors checking evidence showing sizing
 FLOOR_TESTS := $(addprefix tests/,backends cli collections_ diagnosis exporters recording settings store telemetry)
 
 # The set-up is redone when one of these changes.

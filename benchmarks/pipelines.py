@@ -1,6 +1,6 @@
-"""The CPU that an adapter adds to one call of a pipeline of three stages, with counting and writing.
+"""The CPU that an adapter adds to one call of a pipeline of three stages, with its share of spans.
 
-Stages that do nothing show the cost sharply. A small real pipeline shows what share of a call that is.
+Stages that do nothing show the cost sharply. Between real ones our code finds cold caches, and costs more.
 """
 
 import argparse
@@ -10,6 +10,10 @@ import tempfile
 import time
 
 import otel_ml
+from otel_ml.adapters.base import at_work
+
+WARM_UP = 100  # Calls. A process pays once for its first, which are all traced.
+TURN = 0.01  # Seconds.
 
 
 def sklearn():
@@ -50,7 +54,7 @@ def huggingface():
     sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
     parts = {
         "model": transformers.BertForSequenceClassification(
-            transformers.BertConfig(len(words), **sizes)
+            transformers.BertConfig(vocab_size=len(words), **sizes)
         ).eval(),
         "tokenizer": transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}),
     }
@@ -73,43 +77,43 @@ def deeppavlov():
     return {"idle stages": lambda: idle(texts[:1]), "TF-IDF, logistic": lambda: real(texts[:1])}
 
 
-def seconds_each(call, calls, finish=lambda: None):
+def seconds_each(call, calls):
     started = time.process_time()
     for _ in range(calls):
         call()
-    finish()
     return (time.process_time() - started) / calls
 
 
-def recorded(call, calls):
-    """Without the first calls, which are all traced, as a process pays for them once."""
-    with tempfile.TemporaryDirectory() as folder, otel_ml.init(folder, quiet=True):
-        seconds_each(call, 50, otel_ml.stats)
-        seconds = seconds_each(call, calls, otel_ml.stats)
-        assert [each["count"] for each in otel_ml.stats().values()] == [calls + 50] * 4
-    return seconds
+def compare(call, module, seconds):
+    """Without and with, in turns so short that whatever slows the machine slows both."""
+    with tempfile.TemporaryDirectory() as folder, otel_ml.init(folder, quiet=True, disabled_adapters="torch"):
+        patches, turns = at_work[module].patches, {False: [], True: []}
+        seconds_each(call, WARM_UP)
+        calls = max(1, int(TURN / seconds_each(call, WARM_UP)))
+        for _ in range(int(seconds / TURN / 2)):
+            for patches.active, times in turns.items():
+                times.append(seconds_each(call, calls))
+        expected = 2 * WARM_UP + calls * len(turns[True])
+        assert [each["count"] for each in otel_ml.stats().values()] == [expected] * 4
+    return statistics.mean(turns[False]), statistics.mean(turns[True])
 
 
 def main():
-    frameworks = {each.__name__: each for each in (sklearn, huggingface, deeppavlov)}
+    frameworks = {
+        "sklearn": (sklearn, "sklearn.pipeline"),
+        "huggingface": (huggingface, "transformers.pipelines.base"),
+        "deeppavlov": (deeppavlov, "deeppavlov"),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["sklearn", "huggingface"], help=", ".join(frameworks))
-    parser.add_argument("--pairs", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=0.5, help="of CPU, for each half of a pair")
+    parser.add_argument("--seconds", type=float, default=3, help="of CPU, for each row")
     options = parser.parse_args()
-    print(f"{'CPU for a call':36}{'without':>11}{'added':>11}{'':8}  range over {options.pairs} pairs")
+    print(f"{'CPU for a call':36}{'without':>11}{'added':>11}")
     for name in options.names:
-        for label, call in frameworks[name]().items():
-            seconds_each(call, 20)
-            calls = int(options.seconds / (seconds_each(call, 50) + 20e-6))
-            pairs = [(seconds_each(call, calls), recorded(call, calls)) for _ in range(options.pairs)]
-            added = sorted(1e6 * (on - off) for off, on in pairs)
-            base, median = 1e6 * statistics.median(off for off, _ in pairs), statistics.median(added)
-            print(
-                f"{f'{name}: {label}':36}{base:8.1f} µs{median:8.1f} µs{median / base:8.1%}"
-                f"  {added[0]:.1f} to {added[-1]:.1f}",
-                flush=True,
-            )
+        build, module = frameworks[name]
+        for label, call in build().items():
+            off, on = compare(call, module, options.seconds)
+            print(f"{f'{name}: {label}':36}{off * 1e6:8.1f} µs{(on - off) * 1e6:8.1f} µs", flush=True)
 
 
 if __name__ == "__main__":
