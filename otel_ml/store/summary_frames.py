@@ -72,6 +72,11 @@ class SummaryFrames:
         entries = self._catalog.refresh().at(step, self._mode, self._worker)
         return {name for entry in entries for name in entry.contents.slots.values}
 
+    def recorded_names(self, step: int) -> set[str]:
+        """The tensors of which the step holds values, reductions or a shape."""
+        entries = self._catalog.refresh().at(step, self._mode, self._worker)
+        return {name for entry in entries for name in entry.contents.slots.names}
+
     def _decode(self, place: Place, names: list[str]) -> Iterator[tuple[str, Summary]]:
         data = self._read(place, place.end - place.start) if names else b""
         for name in names:

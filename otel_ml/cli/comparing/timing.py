@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ _WARM_UP_SHARE, _LONGEST_WARM_UP = 0.1, 20
 _LEAST_SECONDS, _LEAST_SHARE = 1e-4, 0.02
 _QUANTILES = (np.arange(1000) + 0.5) / 1000
 _NARROW = 0.03
+_MOST_WITNESSES = 50
 
 
 class Change(NamedTuple):
@@ -64,6 +65,12 @@ class _Paced(NamedTuple):
     table: StepBlock
     own_share: float
 
+    def spent(self, phase: str) -> Floats:
+        return _warm(self.table.phases.get(phase, np.zeros_like(self.table.durations)))
+
+    def times(self, phase: str) -> Times:
+        return Times.of(self.spent(phase), own_share=self.own_share)
+
 
 def of_steps(first: Contents, second: Contents) -> Iterator[Steps]:
     for mode in (mode for mode in first.modes if mode in second.modes):
@@ -97,41 +104,47 @@ def _own_share(contents: Contents, worker: str, table: StepBlock) -> float:
 def _warm(nanoseconds: Ints) -> Floats:
     """In seconds, without the first steps, which compile and fill caches."""
     skipped = min(max(round(_WARM_UP_SHARE * len(nanoseconds)), len(nanoseconds) > 1), _LONGEST_WARM_UP)
-    return nanoseconds[skipped:].clip(0) / 1e9
+    seconds: Floats = nanoseconds[skipped:].clip(0) / 1e9
+    return seconds
 
 
 def _of_tables(before: _Paced, after: _Paced) -> tuple[Change, list[Change]]:
-    mode, tables = before.table.mode.name.lower(), (before.table, after.table)
-    names = sorted({**after.table.phases, **before.table.phases}, key=lambda name: name == OTHER)
-    spent = {name: [_warm(t.phases.get(name, np.zeros_like(t.durations))) for t in tables] for name in names}
-    whole = [_warm(table.durations) for table in tables]
-    means = [float(times.mean()) for times in whole]
+    mode, whole = (
+        before.table.mode.name.lower(),
+        (_warm(before.table.durations), _warm(after.table.durations)),
+    )
+    step = Change(mode, "step", float(whole[0].mean()), float(whole[1].mean()), None)
     if min(map(len, whole)) < noise.FEWEST_SAMPLES:
-        return Change(mode, "step", *means, None), []
-
-    def paired(times: Sequence[Floats]) -> Pair:
-        return Pair(
-            *(Times.of(own, own_share=run.own_share) for own, run in zip(times, (before, after), strict=True))
-        )
-
-    pairs = {name: paired(times) for name, times in spent.items()}
+        return step, []
+    names = sorted({**after.table.phases, **before.table.phases}, key=lambda name: name == OTHER)
+    pairs = {name: Pair(before.times(name), after.times(name)) for name in names}
     phases = []
-    for name, times in spent.items():
-        others = [pair for other, pair in pairs.items() if other != name]
-        added = noise.change(pairs[name], others)
-        # A rare phase, such as a checkpoint, is judged by the steps that have it, and spread over all.
-        ran = [own[own > 0] for own in times]
-        if not added and min(map(len, ran)) >= 2 and (often := len(ran[1]) / len(times[1])) < 0.5:
-            added = noise.change(paired(ran), others) * often
-        each = [
-            float(own.mean()) if name in table.phases else None
-            for own, table in zip(times, tables, strict=True)
+    for name, pair in pairs.items():
+        others = [other for key, other in pairs.items() if key != name]
+        added = noise.change(pair, others) or _of_a_rare_phase(before.spent(name), after.spent(name), others)
+        if name == _WAIT:  # It holds the noise of every other rank too.
+            added = _if_doubled(added, pair)
+        means = [
+            float(run.spent(name).mean()) if name in run.table.phases else None for run in (before, after)
         ]
-        if any(each):
-            phases.append(Change(mode, name, *each, _worth_acting_on(added, means[0])))
+        if any(means):
+            phases.append(Change(mode, name, means[0], means[1], _worth_acting_on(added, whole[0].mean())))
     # Time that only moved from one phase to another is no change of the step.
-    added = _worth_acting_on(sum(phase.added or 0 for phase in phases), means[0])
-    return Change(mode, "step", *means, added), phases
+    added = sum(phase.added or 0 for phase in phases)
+    return step._replace(added=_worth_acting_on(added, whole[0].mean())), phases
+
+
+def _of_a_rare_phase(before: Floats, after: Floats, others: list[Pair]) -> float:
+    """One such as a checkpoint is judged by the few steps that have it, and then spread over all."""
+    ran = before[before > 0], after[after > 0]
+    if min(map(len, ran)) < 2 or len(ran[1]) > len(after) / 2:
+        return 0.0
+    pair = Pair(*map(Times.of, ran))
+    return _if_doubled(noise.change(pair, others), pair) * len(ran[1]) / len(after)
+
+
+def _if_doubled(added: float, pair: Pair) -> float:
+    return added if abs(added) >= min(pair.before.mean, pair.after.mean) else 0.0
 
 
 def _worth_acting_on(added: float, whole: float) -> float:
@@ -148,10 +161,10 @@ def of_components(first: Contents, second: Contents) -> Iterator[Change]:
         for key in after
         if key in before and min(before[key].count, after[key].count) >= noise.FEWEST_SAMPLES
     }
-    added = {}
+    added, witnesses = {}, [*pairs.items()][:_MOST_WITNESSES]
     for key, pair in pairs.items():
         # A stage slows its pipeline, which is thus no witness for it.
-        others = [other for place, other in pairs.items() if place not in (key, _pipeline_of(key))]
+        others = [other for place, other in witnesses if place not in (key, _pipeline_of(key))]
         added[key] = _worth_acting_on(noise.change(pair, others), before[key].mean)
     for whole in {*map(_pipeline_of, added)}.intersection(added):
         # A stage is steadier than its pipeline, so it can show what the whole hides. Stages may nest: no sum.

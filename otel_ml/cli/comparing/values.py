@@ -68,12 +68,9 @@ def _of_scalar(
 def of_tensors(
     first: Contents, second: Contents, tolerance: float, progress: Callable[[float], None]
 ) -> Agreement:
-    found: list[Agreement] = []
     places = _shared(first, second)
-    for number, (mode, worker) in enumerate(places):
-        tensors = _Tensors(first, second, mode, worker, tolerance)
-        found.append(tensors.compare(lambda share, done=number: progress((done + share) / len(places))))
-    return _earliest(found)
+    tensors = (_Tensors(first, second, mode, worker, tolerance) for mode, worker in places)
+    return _earliest([each.compare(progress, done, len(places)) for done, each in enumerate(tensors)])
 
 
 class _Tensors:
@@ -91,24 +88,27 @@ class _Tensors:
         self._rows = [np.array([own[name] for name in self._summarised], int) for own in rows]
         self._unsummarised = self._names.difference(self._summarised)
 
-    def compare(self, progress: Callable[[float], None]) -> Agreement:
+    def compare(self, progress: Callable[[float], None], done: int, total: int) -> Agreement:
+        """This is one of `total` such comparisons, of which some are `done`."""
         before, after = (
             {*frames.steps, *each.saved_steps(self._mode)}
             for frames, each in zip(self._frames, self._runs, strict=True)
         )
-        steps, agreed = sorted(before & after), []
+        steps = sorted(before & after)
+        compared, agreed_until = 0, None
         for number, step in enumerate(steps):
             results = [*self._of_statistics(step), *self._of_records(step)]
             if differences := [*filter(None, results)]:
-                name = differences[0][0]
+                name, figure, ours, theirs = differences[0]
                 others = tuple(dict.fromkeys(other for other, *_ in differences if other != name))
                 place = self._mode.name.lower(), step, self._worker
                 return Agreement(
-                    len(agreed) + 1, Parting(*place, *differences[0], agreed[-1] if agreed else None, others)
+                    compared + 1, Parting(*place, name, figure, ours, theirs, agreed_until, others)
                 )
-            agreed += [step] * bool(results)
-            progress(number / len(steps))
-        return Agreement(len(agreed), None)
+            if results:
+                compared, agreed_until = compared + 1, step
+            progress((done + number / len(steps)) / total)
+        return Agreement(compared, None)
 
     def _of_statistics(self, step: int) -> Iterator[Difference | None]:
         """None says that something was compared."""
@@ -131,7 +131,9 @@ class _Tensors:
         for name in sorted(raw):
             with contextlib.suppress(RunError):  # It is damaged, and the reader has said so.
                 yield self._of_values(name, step)
-        for name in sorted(self._unsummarised - raw):
+        # Asking for each tensor would be slow on a rank that has none of its own.
+        held = (frames.recorded_names(step).union(frames.names) for frames in self._frames)
+        for name in sorted(self._unsummarised.intersection(*held) - raw if self._unsummarised else ()):
             before, after = (self._figures(each, name, step) for each in self._runs)
             # Frameworks define a reduction such as `std` in their own ways, so against a summary few will do.
             alike = before if ("count" in before) == ("count" in after) else ("min", "max", "mean")
@@ -168,7 +170,7 @@ def _differ(before: Any, after: Any, tolerance: float, typical: Any = 0.0) -> ND
     with np.errstate(all="ignore"):
         allowed = tolerance * np.fmax(np.maximum(np.abs(before), np.abs(after)), typical)
         close = np.isfinite(before) & np.isfinite(after) & (np.abs(before - after) <= allowed)
-    return np.logical_not(close | (before == after) | (np.isnan(before) & np.isnan(after)))
+    return np.asarray(np.logical_not(close | (before == after) | (np.isnan(before) & np.isnan(after))))
 
 
 def _earliest(found: list[Agreement]) -> Agreement:
@@ -177,6 +179,5 @@ def _earliest(found: list[Agreement]) -> Agreement:
     if not parted:
         return Agreement(max((each.compared for each in found), default=0), None)
     mode = parted[0][0].mode
-    return min(
-        ((parting.step, each) for parting, each in parted if parting.mode == mode), key=lambda pair: pair[0]
-    )[1]
+    _, earliest = min(parted, key=lambda pair: (pair[0].mode != mode, pair[0].step))
+    return earliest

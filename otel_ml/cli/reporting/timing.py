@@ -109,6 +109,6 @@ def _durations(table: StepBlock, findings: Sequence[Finding]) -> Html:
 
 
 def _mishaps(table: StepBlock) -> Html | None:
-    counts = {what: np.count_nonzero(table.flags & flag) for flag, what in _MISHAPS.items()}
+    counts = {what: int(np.count_nonzero(table.flags & flag)) for flag, what in _MISHAPS.items()}
     said = [f"{counted(count, 'step')} {what}." for what, count in counts.items() if count]
     return markup.note(" ".join(said)) if said else None
