@@ -36,7 +36,7 @@ def train(layers, steps, folder):
         seconds.append(time.process_time() - before)
     otel_ml.shutdown()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-    usual = sorted(seconds)[steps // 2]
+    usual = min(seconds)  # Others also pay for the writing of a summarised step.
     print(json.dumps({"all": time.process_time() - began, "usual": usual, "peak": peak, "loss": loss.item()}))
 
 
@@ -53,9 +53,9 @@ def main(arguments):
         run = otel_ml.open_run(folder)
         names = run.summary_names()
         summarised = len(run.tensor(names[0]).summary_steps())
-    extra = on["all"] - off["all"] - arguments.steps * (on["usual"] - off["usual"])
+    extra = on["all"] - off["all"]
     print(f"{arguments.tensors:,} parameters, {arguments.steps} steps; the last loss is bit-identical")
-    print(f"an ordinary step   {off['usual']:.3f} s off, {on['usual']:.3f} s on")
+    print(f"the quickest step  {off['usual']:.3f} s off, {on['usual']:.3f} s on")
     print(
         f"summaries          {len(names):,} tensors at {summarised} steps, {extra / summarised:.2f} s a step"
     )
@@ -66,7 +66,7 @@ def main(arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensors", type=int, default=10_000)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=14)
     parser.add_argument("--into", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.into is None:

@@ -148,7 +148,9 @@ def _loops(code: CodeType) -> list[range]:
             break  # Exception handlers come last, and jump back without being loops.
         is_jump = each.opcode in dis.hasjrel or each.opcode in dis.hasjabs
         if is_jump and each.argval <= each.offset and "NO_INTERRUPT" not in each.opname:
-            ends[each.argval] = each.offset
+            ends[each.argval] = max(each.offset, ends.get(each.argval, 0))
+        elif each.opname == "FOR_ITER":  # It knows its end, which a last `raise` may put after every jump.
+            ends[each.offset] = each.argval - 1
     return [range(start, end + 1) for start, end in ends.items()]
 
 

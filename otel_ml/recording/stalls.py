@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections.abc import Mapping
@@ -43,6 +44,7 @@ class _Pause:
     phase: str
     seconds: float  # That we have watched: a process that was suspended was not stalled.
     cpu: float
+    idle: float = math.inf  # Seconds since the process last used the CPU.
     next_note: float = 0.0
     state: str = ""
     told: Note | None = None
@@ -78,10 +80,11 @@ class Stalls:
             return
         cpu, pause.cpu = pause.cpu, time.process_time()
         pause.seconds += elapsed
+        pause.idle = 0.0 if pause.cpu - cpu > _BUSY * elapsed else pause.idle + elapsed
         usual = self._recorder.pipeline.usual_seconds(position.mode)
         limit = max(self.least, USUAL_STEPS * (usual or 0), 2 * self._longest.get(position.phase, 0))
         if pause.seconds >= limit:
-            self._judge(pause, position, usual, limit, busy=pause.cpu - cpu > _BUSY * elapsed)
+            self._judge(pause, position, usual, limit, busy=pause.idle < limit / 2)
 
     def close(self) -> None:
         """The run may end before the next look. A step that fails ends too, but that is no recovery."""

@@ -95,6 +95,9 @@ def loop():
             time.sleep(LONG if step == 0 else 0)
         if step == 5:
             evaluate()
+        if step == 7:
+            with otel_ml.phase("forward"):
+                exec(compile("time.sleep(LONG)", "/site-packages/torch/_dynamo/convert_frame.py", "exec"))
         if step == 10:
             with otel_ml.phase("checkpoint"):
                 time.sleep(LONG)
@@ -119,9 +122,14 @@ code.interact(banner="", exitmsg="", readfunc=lambda prompt: time.sleep(LONG) or
 """
 
 
-def test_a_first_step_an_evaluation_a_checkpoint_an_idle_server_and_a_prompt_are_no_stalls(start):
+def test_a_first_step_a_compile_an_evaluation_an_idle_server_and_a_prompt_are_no_stalls(start):
     program = start(INNOCENT, OTEL_ML_STALL_TIMEOUT=0.5).finish()
     assert not program.notes("stall") and "stalled" not in program.stderr
+
+
+def test_work_outside_any_phase_excuses_a_pause_but_not_for_ever(start):
+    program = start(training(between="while step == 500: pass"), OTEL_ML_STALL_TIMEOUT=0.6)
+    assert eventually(lambda: stalled(program, 500))[0].data["seconds"] >= 6 * 0.6
 
 
 def test_a_process_that_was_suspended_was_not_stalled(start):
