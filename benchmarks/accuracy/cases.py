@@ -70,7 +70,7 @@ def record(case, half, group, root, writes=True):
     name = f"{group}-{case.name}"
     folder, started = root / name, time.process_time()
     for attempt in range(ATTEMPTS):
-        if writes and group != "ranks":
+        if group != "ranks":  # Theirs become attempts of one run, of which the newest is read.
             shutil.rmtree(folder, ignore_errors=True)
         try:
             with otel_ml.init(out_dir=folder, run_id=f"{name}-{attempt}", quiet=True):
