@@ -8,6 +8,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from volume import SHAPES
@@ -81,24 +82,35 @@ def write_rank(folder, rank, ranks, sharded):
     writer.close()
 
 
+def show(folder, ranks, flags):
+    """CPU seconds, and megabytes at the peak."""
+    command = [sys.executable, "-c", PROGRAM, "show", folder, *flags]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert "c_attn.weight" in output and f"worker_{ranks // 3}" in output
+    seconds, kilobytes = map(float, output.split()[-2:])
+    return seconds, kilobytes / 1e3
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--ranks", type=int, nargs="+", default=[32, 128, 512])
+    parser.add_argument("--ranks", type=int, default=512)
     parser.add_argument("--sharded", action="store_true")
+    parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    for ranks in options.ranks:
-        with tempfile.TemporaryDirectory() as folder:
+    many, few, flags = options.ranks, options.ranks // 4, ["--json"] * options.json
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        for ranks in (few, many):
             for rank in range(ranks):
-                write_rank(folder, rank, ranks, options.sharded)
-            for flags in ([], ["--json"]):
-                command = [sys.executable, "-c", PROGRAM, "show", folder, *flags]
-                output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-                assert NAMES[-1].split(".")[-1] in output and f"worker_{ranks // 3}" in output
-                seconds, kilobytes = map(float, output.split()[-2:])
-                time = f"{seconds:6.1f} s {1000 * seconds / ranks:6.1f} ms a rank"
-                print(f"{ranks:5} ranks  show {''.join(flags):7}{time} {kilobytes / 1e3:6.0f} MB", flush=True)
+                write_rank(f"{folder}/{ranks}", rank, ranks, options.sharded)
+        # The small run is shown four times meanwhile, so that whatever slows the machine slows both.
+        large = pool.submit(show, f"{folder}/{many}", many, flags)
+        small = np.mean([show(f"{folder}/{few}", few, flags) for _ in range(4)], axis=0)
+        for ranks, (seconds, megabytes) in ((few, small), (many, large.result())):
+            print(
+                f"{ranks:5} ranks {seconds:6.1f} s {1000 * seconds / ranks:6.1f} ms a rank {megabytes:6.0f} MB"
+            )
 
 
 if __name__ == "__main__":
