@@ -33,6 +33,10 @@ class Stretch(NamedTuple):
     medians: dict[str, float]
     work: float  # The median count of tokens, or else of samples. NaN if neither is known.
 
+    def start_of_last(self, share: float) -> int:
+        """The step at which that share of the stretch is left."""
+        return self.last + 1 - round(min(max(share, 0), 1) * self.steps)
+
 
 class Context:
     def __init__(self, worker: str, ranks: int, compared: bool) -> None:

@@ -138,12 +138,12 @@ FAULTS = {
         Worker(phases={"data": 80 * (STEPS % 4 == 0), "forward": 10}),
     ),
     "a loader that becomes slow": (
-        ("input_bound", 160, "data"),
-        Worker(phases={"data": 1 + 40 * (STEPS >= 160), "forward": 10}),
+        ("input_bound", 175, "data"),
+        Worker(phases={"data": 1 + 40 * (STEPS >= 175), "forward": 10}),
     ),
     "steps that become slow": (
-        ("slowdown", 160, "other"),
-        Worker(phases={"other": 20 * (STEPS >= 160), "forward": 10}),
+        ("slowdown", 175, "other"),
+        Worker(phases={"other": 20 * (STEPS >= 175), "forward": 10}),
     ),
     "recompiles": (("recompiles", 5, "forward"), Worker(notes=recompiles(6, 0.3))),
     "a leak": (("memory_growth", 0, "resident"), Worker(notes=memory(lambda step: step))),
@@ -277,6 +277,13 @@ def test_an_explosion_comes_before_its_nan_and_unrelated_faults_after(tmp_path):
     assert [each.rule for each in found] == ["exploding_gradients", "non_finite", "input_bound"]
 
 
+def test_a_loss_that_runs_away_confirms_an_early_rise_of_the_gradients(tmp_path):
+    loss = changed(2.0 * 100.0 ** np.minimum(STEPS, 9), slice(6, None), math.nan)
+    worker = Worker(loss, tensors=layers(lambda step: {"a.weight": 0.1 + step}, looks=(0, 2)))
+    found = [each.headline for each in diagnose(tmp_path, worker).findings]
+    assert found == ["exploding_gradients at train step 2: a.weight", "non_finite at train step 6: loss"]
+
+
 def test_a_long_run_is_judged_in_bounded_memory(tmp_path):
     import pickle
 
@@ -295,3 +302,29 @@ def test_a_long_run_is_judged_in_bounded_memory(tmp_path):
         return len(pickle.dumps(checker._examiners["worker_0"].rules))
 
     assert held(600_000) < 1.5 * held(200_000) < 200_000
+
+
+def test_large_updates_stand_when_later_ones_are_not_finite(tmp_path):
+    notes = updates(lambda step: {"a.weight": 0.3 if step < 200 else math.nan})
+    assert [each.rule for each in diagnose(tmp_path, Worker(notes=notes)).findings] == ["update_ratio"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_rule_raises_on_wild_numbers(seed, tmp_path):
+    random = np.random.default_rng(seed)
+
+    def wild(size=None):
+        odd = random.choice([0, 1e-300, 1e150, -1, math.inf, math.nan], size)
+        return np.where(random.random(size) < seed / 40, odd, random.lognormal(0, seed / 2, size))
+
+    def times():
+        return np.repeat(random.choice([0, 1, 50, 9000], 10), 30)
+
+    def worker():
+        notes = updates(lambda step: {"a.weight": float(wild())}) + memory(lambda step: 500 * random.random())
+        tensors = layers(lambda step: {"a.weight": wild(), "b.weight": wild()})
+        scalars = {name: wild(300) for name in ("grad_norm", "learning_rate", "val_loss", "batch_size")}
+        evaluations = {step: wild() for step in range(9, 300, 10)}
+        return Worker(wild(300), {"data": times(), "wait": times()}, scalars, tensors, notes, evaluations)
+
+    assert not diagnose(tmp_path, worker(), worker(), cuts=random.integers(300, size=5).tolist()).failed

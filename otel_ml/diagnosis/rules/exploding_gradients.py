@@ -35,9 +35,9 @@ class ExplodingGradients(BuiltIn):
         self._first = math.nan
         self._high: list[tuple[int, float]] = []  # In a row, up to the latest. Only the first few are kept.
         self._peak = 0.0
-        self._latest = -1
+        self._latest = self._calm_at = self._layers_at = -1
         self._overflowed = self._bad_batch = False
-        self._layers: dict[str, float] = {}  # Each one's share of the squared norm, while that is high.
+        self._layers: dict[str, float] = {}  # Each one's share of the squared norm.
         self._calm_loss = self._before = math.nan
 
     def on_steps(self, block: StepBlock) -> None:
@@ -46,7 +46,7 @@ class ExplodingGradients(BuiltIn):
         steps, norms = block.scalars[GRAD_NORM]
         if not self._high and norms.max() < self.norm and self._calm:
             self._calm.extend(norms[-_REMEMBERED:].tolist())
-            self._latest = int(steps[-1])
+            self._latest = self._calm_at = int(steps[-1])
             return
         losses = dict(zip(*(each.tolist() for each in block.scalars.get(LOSS, ())), strict=True))
         for step, norm in zip(steps.tolist(), norms.tolist(), strict=True):
@@ -62,15 +62,18 @@ class ExplodingGradients(BuiltIn):
         total = math.hypot(*norms.tolist())
         if tensors.step > self._latest:
             self._see(tensors.step, total, (self.context.latest_losses or [math.nan])[-1])
-        if self._high and total > 0 and not self._layers:
+        if total > 0 and not (self._high and self._layers_at >= self._high[0][0]):
             order = np.argsort(-norms, kind="stable")[:8].tolist()
             shares = {tensors.layout.parameters[each]: float(norms[each] / total) ** 2 for each in order}
             self._layers = {name: share for name, share in shares.items() if share >= 0.01} or shares
+            self._layers_at = tensors.step
             if self.findings:
                 self._say()
 
     def review(self, final: bool) -> None:
         losses = self.context.latest_losses
+        if losses and not math.isfinite(losses[-1]):
+            self._look_back()
         if self._high and losses and not self.findings:
             bound = 10 * max(abs(self.context.first_loss), abs(self._calm_loss))
             ruined = not any(abs(each) <= bound for each in losses)
@@ -78,6 +81,23 @@ class ExplodingGradients(BuiltIn):
             last_word = final and not (self._bad_batch and math.isfinite(losses[-1]))
             if (ruined and len(losses) > 1) or last_word:
                 self._say()
+
+    def _look_back(self) -> None:
+        """A loss that ran away and overflowed shows that a lesser rise at the last look was its start."""
+        sample = self.context.losses
+        if self._high or len(self._calm) < 2 or not sample.seen:
+            return
+        *earlier, last = self._calm
+        before = max(self._first, median(earlier))
+        ran_away = abs(sample.values[-1]) >= self.growth**2 * abs(self.context.first_loss)
+        if ran_away and last >= math.sqrt(self.growth) * before:
+            self._high, self._peak, self._before, self._overflowed = (
+                [(self._calm_at, last)],
+                last,
+                before,
+                True,
+            )
+            self._say()
 
     def _see(self, step: int, norm: float, loss: float) -> None:
         self._latest = step
@@ -95,7 +115,8 @@ class ExplodingGradients(BuiltIn):
         if norm < self.norm or not self._is_high(norm, abs(loss)):
             self._first = self._first if self._first > 0 else norm
             self._calm.append(norm)
-            self._high, self._layers, self._peak = [], {}, 0.0
+            self._calm_at = step
+            self._high, self._peak = [], 0.0
             return
         if not self._high:
             sample = self.context.losses
@@ -133,6 +154,6 @@ class ExplodingGradients(BuiltIn):
             )
             advice = "Start from smaller weights, scale the inputs, add normalisation, or clip the gradients."
         evidence += " Then it overflowed." if self._overflowed else ""
-        if layers := list(self._layers):
+        if layers := list(self._layers) if self._layers_at >= start else []:
             evidence += f" Most is in {listed([f'{n} ({percent(s)})' for n, s in self._layers.items()], 2)}."
         self.conclude(start, layers or GRAD_NORM, evidence, advice, numbers)

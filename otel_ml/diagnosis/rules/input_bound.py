@@ -37,7 +37,11 @@ class InputBound(BuiltIn):
         first = bound.index(True)
         if sum(bound[first:]) < 0.6 * len(bound[first:]):
             first = len(bound) - bound[::-1].index(False)
-        stretches = stretches[first:]
+        if not (stretches := stretches[first:]):
+            return
+        start, waits = stretches[0].first, median([each.means[DATA] for each in stretches[1:]])
+        if first and waits > stretches[0].means[DATA] / 0.9:  # It began within that stretch.
+            start = stretches[0].start_of_last(stretches[0].means[DATA] / waits)
         steps = sum(each.steps for each in stretches)
         waited = sum(each.means[DATA] * each.steps for each in stretches)
         total = sum(each.total * each.steps for each in stretches)
@@ -48,12 +52,12 @@ class InputBound(BuiltIn):
             return
         evidence = (
             f"Waiting for data took {percent(waited / total)} of the time "
-            f"{between(stretches[0].first, stretches[-1].last)}: {duration(waited / steps)} of each step's "
+            f"{between(start, stretches[-1].last)}: {duration(waited / steps)} of each step's "
             f"{duration(total / steps)}, and {duration(waited)} in all."
         )
         advice = "Load in more worker processes, prefetch, or do the costly decoding once and cache it."
         numbers = {"share": waited / total, "step_seconds": waited / steps, "seconds": waited}
-        self.conclude(stretches[0].first, DATA, evidence, advice, numbers)
+        self.conclude(start, DATA, evidence, advice, numbers)
 
     def _is_bound(self, stretch: Stretch) -> bool:
         return stretch.means[DATA] >= max(self.step_seconds, self.share * stretch.total)

@@ -91,7 +91,8 @@ def _noise(losses: Floats) -> float:
 
 
 def _is_falling(losses: Floats, noise: float) -> bool:
-    """Slowly, but surely: over the last two thirds."""
-    third = len(losses) // 3
-    middle, last = float(losses[-2 * third : -third].mean()), float(losses[-third:].mean())
-    return middle - last > max(_SIGMAS * noise * math.sqrt(2 / third), 0.004 * middle)
+    """Slowly, but surely: plainly over the last two thirds, or a little over each."""
+    first, middle, last = (float(part.mean()) for part in np.array_split(losses, 3))
+    doubt = noise * math.sqrt(6 / len(losses))
+    plainly = middle - last > max(_SIGMAS * doubt, 0.004 * middle)
+    return plainly or min(first - middle, middle - last) > max(1.5 * doubt, 0.0015 * middle)

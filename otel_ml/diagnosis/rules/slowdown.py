@@ -28,6 +28,7 @@ class Slowdown(BuiltIn):
 
     def __init__(self) -> None:
         self._early: list[Stretch] = []
+        self._previous: Stretch | None = None
         self._since: int | None = None
         self._stretches = 0
         self._lost = 0.0
@@ -40,6 +41,7 @@ class Slowdown(BuiltIn):
             else:
                 self.has_data = True
                 self._see(sorted(self._early, key=lambda each: each.own)[_BASELINE // 2], stretch)
+            self._previous = stretch
 
     def _see(self, base: Stretch, now: Stretch) -> None:
         more_work = now.work / base.work if now.work > base.work > 0 else 1
@@ -61,7 +63,11 @@ class Slowdown(BuiltIn):
             if not self._marked:
                 self.withdraw()
             return
-        self._since = now.first if self._since is None else self._since
+        if self._since is None:
+            before = self._previous or base  # It may have begun late in that stretch.
+            self._since = before.start_of_last(
+                (before.total - base.total) / max(now.total - base.total, 1e-9)
+            )
         self._stretches += 1
         self._lost += (now.own - usual) * now.steps
         if self._stretches < 2 or self._lost < self.seconds:

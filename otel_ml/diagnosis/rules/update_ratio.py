@@ -45,12 +45,14 @@ class UpdateRatio(BuiltIn):
         self._settled = False
 
     def on_note(self, note: Note) -> None:
-        if note.kind == UPDATES and note.mode == TRAIN and note.step is not None:
+        if note.kind != UPDATES or note.mode != TRAIN or note.step is None:
+            return
+        ratios = {n: r for n, r in note.data.get("ratios", {}).items() if math.isfinite(r) and not is_bias(n)}
+        if ratios:
             if note.step != self._step:
                 self._judge()
                 self._step, self._ratios = note.step, {}
-            ratios = note.data.get("ratios", {})
-            self._ratios.update({n: r for n, r in ratios.items() if math.isfinite(r) and not is_bias(n)})
+            self._ratios.update(ratios)
             self._judged = False
 
     def review(self, final: bool) -> None:
@@ -67,7 +69,7 @@ class UpdateRatio(BuiltIn):
 
     def _judge(self) -> None:
         ratios, context = self._ratios, self.context
-        if self._judged or not ratios:
+        if self._judged:
             return
         self._judged = self.has_data = True
         large = {name: ratio for name, ratio in ratios.items() if ratio >= self.high}
