@@ -63,21 +63,23 @@ def pytorch():
         optimizer.step()
 
     # It is too little to show in a step's time, so the trail's own lines are timed, with caches as cold.
+    # Every other step times nothing, which is what the clock itself takes.
     nesting, spent = Nesting(), []
 
     def trail(module, inputs, output):
         start = clock()
-        first = next_node_number()
-        nesting.trail.append((id(module), first, next_node_number()))
+        if len(spent) % 2:
+            first = next_node_number()
+            nesting.trail.append((id(module), first, next_node_number()))
         spent[-1] += clock() - start
 
     step, extra = statistics.median(cpu_of(train) for _ in range(15)), summarised(train, "evidence")
     for module in model.modules():
         module.register_forward_hook(trail)
-    for _ in range(101):
+    for _ in range(100):
         spent.append(0)
         train()
-    return step, statistics.median(spent), extra
+    return step, statistics.median(spent[::2]) - statistics.median(spent[1::2]), extra
 
 
 def keras_on_tensorflow():

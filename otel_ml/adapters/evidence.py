@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from otel_ml.recording.recorder import Recorder
     from otel_ml.recording.run import Run
 
-SAMPLE = 512  # Values of each parameter.
+SAMPLE = 512  # Values of each parameter,
+_RUN = 4  # so many side by side: each place costs a miss of the cache.
 
 # A unit whose value never exceeds this passes on no gradient to speak of. Smooth ones go by their input.
 SILENT = {"relu": 0.0, "relu6": 0.0, "hardswish": -3.0, "gelu": -3.5, "silu": -7.0}
@@ -65,10 +66,13 @@ def places(size: int) -> npt.NDArray[np.int64]:
 
     Steps of the golden ratio spread evenly, and never keep to a few columns as a fixed stride can.
     """
-    stride = max(round(size * 0.6180339887), 1)
-    while math.gcd(stride, size) != 1:
+    indices, runs = np.arange(SAMPLE, dtype=np.int64), size // _RUN
+    if size <= SAMPLE:
+        return indices % size
+    stride = round(runs * 0.6180339887)
+    while math.gcd(stride, runs) != 1:
         stride += 1
-    return np.arange(SAMPLE, dtype=np.int64) * stride % size
+    return indices // _RUN * stride % runs * _RUN + indices % _RUN
 
 
 class Movement(NamedTuple):
