@@ -108,9 +108,8 @@ def main():
         large = pool.submit(show, f"{folder}/{many}", many, flags)
         small = np.mean([show(f"{folder}/{few}", few, flags) for _ in range(4)], axis=0)
         for ranks, (seconds, megabytes) in ((few, small), (many, large.result())):
-            print(
-                f"{ranks:5} ranks {seconds:6.1f} s {1000 * seconds / ranks:6.1f} ms a rank {megabytes:6.0f} MB"
-            )
+            each = 1000 * seconds / ranks
+            print(f"{ranks:5} ranks {seconds:6.1f} s {each:6.1f} ms a rank {megabytes:6.0f} MB")
 
 
 if __name__ == "__main__":
