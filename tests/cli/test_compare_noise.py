@@ -103,6 +103,11 @@ def test_steady_parts_are_not_excused_by_slowing_alike(judge, as_components):
     assert judge(steady(a=5, b=10), steady(a=6, b=12), as_components) == (1, {"a", "b"})
 
 
+def test_a_lone_steady_component_with_a_slow_first_call(judge):
+    before, after = (plus(steady(model=time), model=500.0 * (np.arange(STEPS) == 0)) for time in (10, 11.5))
+    assert judge(before, after, as_components=True) == (1, {"model"})
+
+
 def test_a_step_without_phases(judge):
     assert judge(steady(other=10), steady(other=11)) == (1, {"other"})
 

@@ -17,9 +17,10 @@ from otel_ml.cli.reporting import histories, thinning
 from otel_ml.collections import modes
 from otel_ml.store.notes import DROPPED, FAILURE, MEMORY, UPDATES, Note
 from otel_ml.tensors import summarize
-from tests.cli.runs import EPOCH, LOSS, block, weights, writer
+from tests.cli.runs import EPOCH, LOSS, block, weights, write_training_run, writer
 from tests.recorded import ROOT
 from tests.report.runs import write_full_run
+from tests.s3_server import s3  # noqa: F401
 
 CHART = re.compile(r'<h3>([^<]*)</h3><span class="note">[^<]*</span></figcaption><script[^>]*>(.*?)</script>')
 
@@ -211,6 +212,12 @@ def test_it_takes_the_rules_that_check_takes(written, tmp_path):
 def test_each_of_smdebugs_runs_has_its_tensors_shown(written, run):
     shown = {tensor["name"] for tensor in written(run).charts["Over time"]["tensors"]}
     assert shown and shown <= set(otel_ml.open_run(run).tensor_names())
+
+
+def test_a_run_on_s3(written, cli, s3):  # noqa: F811
+    url = write_training_run(f"s3://{s3.name}/runs/first")
+    assert written(url).charts["Gradient size"]["steps"] == [0, 50, 100, 150]
+    assert "The tensors agree at the 4 steps" in cli("compare", url, url).out
 
 
 def test_bad_paths_are_refused_in_one_line(cli, training_run):

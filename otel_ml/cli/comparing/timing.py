@@ -23,6 +23,7 @@ _WARM_UP_SHARE, _LONGEST_WARM_UP = 0.1, 20
 _LEAST_SECONDS, _LEAST_SHARE = 1e-4, 0.02
 _QUANTILES = (np.arange(1000) + 0.5) / 1000
 _NARROW = 0.03
+_RAGGEDNESS_OF_A_BUCKET = 0.02  # What equal times seem to have, once they are spread over their bucket.
 _MOST_WITNESSES = 50
 
 
@@ -188,4 +189,5 @@ def _times(calls: Summary) -> Times:
     if calls.std <= _NARROW * calls.mean:
         return Times.of(calls.mean + calls.std * (2 * _QUANTILES - 1), calls.count)
     edges, counts = bins(calls)
-    return Times.of(np.interp(_QUANTILES * calls.count, [0, *counts.cumsum()], edges), calls.count)
+    times = Times.of(np.interp(_QUANTILES * calls.count, [0, *counts.cumsum()], edges), calls.count)
+    return times._replace(raggedness=0.0) if times.raggedness <= _RAGGEDNESS_OF_A_BUCKET else times
