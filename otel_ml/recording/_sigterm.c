@@ -8,6 +8,7 @@
 #include <Python.h>
 #include <errno.h>
 #include <signal.h>
+#include <stdint.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -18,6 +19,8 @@
 static struct sigaction previous;
 static volatile sig_atomic_t pipe_end, patience, owner, dying;
 static struct timespec deadline;
+/* Python's own handler, if its table has one of ours to call. PyErr_SetInterruptEx can crash without the GIL. */
+static void (*volatile pass_on)(int);
 
 /* By system call, because libc's wrappers may allocate. Elsewhere, only the woken thread keeps the time. */
 static void signal_again_at_deadline(void) {
@@ -49,7 +52,7 @@ static void on_signal(int number) {
         }
         ssize_t written = write(pipe_end, patience ? "\2" : "\1", 1);
         (void)written; /* A full pipe has woken the thread already. */
-        PyErr_SetInterruptEx(number);
+        if (pass_on) pass_on(number);
     } else if (now.tv_sec >= deadline.tv_sec) { /* Not sooner: launchers and schedulers each send their own. */
         signal(number, SIG_DFL);
         kill(owner, number);
@@ -59,8 +62,10 @@ static void on_signal(int number) {
 
 static PyObject *arm(PyObject *module, PyObject *args) {
     int descriptor, seconds;
+    unsigned long long address;
     struct sigaction action;
-    if (!PyArg_ParseTuple(args, "ii", &descriptor, &seconds)) return NULL;
+    if (!PyArg_ParseTuple(args, "iiK", &descriptor, &seconds, &address)) return NULL;
+    pass_on = (void (*)(int))(uintptr_t)address;
     pipe_end = descriptor, patience = seconds, owner = getpid(), dying = 0;
     sigaction(SIGTERM, NULL, &action);
     if (action.sa_handler != on_signal) {
@@ -81,7 +86,7 @@ static PyObject *disarm(PyObject *module, PyObject *unused) {
 }
 
 static PyMethodDef methods[] = {
-    {"arm", arm, METH_VARARGS, "Tell this pipe of SIGTERM, and end the process so many seconds later, unless 0."},
+    {"arm", arm, METH_VARARGS, "Take a pipe to tell, seconds to die after, and a handler to call. 0 is neither."},
     {"disarm", disarm, METH_NOARGS, "Put back the handler that `arm` found."},
     {NULL, NULL, 0, NULL},
 };

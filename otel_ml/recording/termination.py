@@ -40,11 +40,10 @@ class _Uncompiled:
     def __init__(self) -> None:
         self._armed = False
 
-    def arm(self, descriptor: int, seconds: int, /) -> None:
+    def arm(self, descriptor: int, seconds: int, pass_on: int, /) -> None:
         if seconds:
-            if sigterm.pythons_handler:
-                signals.set_in_system(SIGTERM, sigterm.pythons_handler)
-            faulthandler.register(SIGTERM, descriptor, False, chain=bool(sigterm.pythons_handler))
+            signals.set_in_system(SIGTERM, pass_on)
+            faulthandler.register(SIGTERM, descriptor, False, chain=bool(pass_on))
             self._armed = True
 
     def disarm(self) -> None:
@@ -63,7 +62,7 @@ except ImportError:
 
 class _Termination:
     def __init__(self) -> None:
-        self.pythons_handler = 0  # The address of the system's handler that calls those in Python's table.
+        self._pythons: int | None = None  # The system's handler that calls those in Python's table.
         self._theirs: Any = DEFAULT
         self._ours = self._handle  # One object, so that it can be recognised.
         self._replacements = {"signal": self._signal, "getsignal": self._getsignal}
@@ -141,13 +140,14 @@ class _Termination:
         if handler is not self._ours:
             self._theirs = handler
             if (callable(handler) or handler == DEFAULT) and signals.on_main_thread():
-                self.pythons_handler = signals.set_in_table(SIGTERM, self._ours)
+                self._pythons = signals.set_in_table(SIGTERM, self._ours)
 
     def _arm(self) -> None:
         """A signal that is ignored is left alone, and so is one that a C library has taken."""
-        expected = DEFAULT if self._theirs == DEFAULT else self.pythons_handler or None
+        expected = DEFAULT if self._theirs == DEFAULT else self._pythons
         if self._listener is not None and self._pipe is not None and signals.in_system(SIGTERM) == expected:
-            _trap.arm(self._pipe[1], self._listener.patience if self._is_fatal() else 0)
+            pass_on = 0 if signals.in_table(SIGTERM) == DEFAULT else self._pythons or 0
+            _trap.arm(self._pipe[1], self._listener.patience if self._is_fatal() else 0, pass_on)
 
     def _is_fatal(self) -> bool:
         return self._theirs == DEFAULT and os.getpid() != 1  # A container's first process ignores it.

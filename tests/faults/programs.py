@@ -135,7 +135,7 @@ class Program:
         self.process.wait(120)
         for reader in self._readers:
             reader.join(60)
-        assert self.process.returncode == status, self.stderr
+        assert self.process.returncode == status, (self.process.returncode, self.stderr)
         return self
 
     @property

@@ -99,7 +99,7 @@ def test_thousands_of_tensors_meet_a_cap_on_series_and_on_requests(start, receiv
     points = receiver.points("ml.tensor.weights") + receiver.points("ml.reduction")
     assert 2500 < len({(p["ml.tensor.name"], p.get("ml.reduction.name")) for p in points}) <= 3000
     assert not any("ml.step" in point for point in points)
-    assert len(program.recorded.run.summary_names()) == 5001
+    assert len(program.recorded.run.summary_names(regex=r"^t\d")) == 5000
     assert re.search(r"Dropped [\d,]+ names over max_series", shown(program.folder, capsys))
 
 
