@@ -98,7 +98,7 @@ def begin(component: Component, owner: object = None) -> Call | None:
         elif owner is not None and is_inside(outer, owner):
             return None
         else:
-            call.series = outer.series.stages.get(component.key) or ledger.find(component, outer.series)
+            call.series = outer.series.stages.get(component.key) or ledger.find(component, outer)
             call.trail, call.before, call.silent = outer.trail, None, False
             call.context = context = get_context()
             if outer.kept or context is not outer.context:

@@ -32,9 +32,12 @@ _MOST_WAITING = 8 * BATCH  # Calls of one series, before a caller waits for its 
 class Series:
     """The calls of one component, in one pipeline and mode, that have yet to be counted."""
 
-    def __init__(self, ledger: Ledger, component: Component, pipeline: str, mode: str) -> None:
+    def __init__(
+        self, ledger: Ledger, component: Component, pipeline: str, mode: str, recursive: bool
+    ) -> None:
         self.ledger, self.component = ledger, component
         self.pipeline, self.name, self.mode = pipeline, component.name, mode
+        self.recursive = recursive  # They are inside others of the same name, whose time includes theirs.
         self.stages: dict[str, Series] = {}  # What is called inside it, by the component's key.
         self.durations = array("Q")  # Unsigned, which is much the faster to append to.
         self.first_items = array("Q")
@@ -58,22 +61,24 @@ class Ledger:
         self.pipelines: dict[str, Series] = {}  # By the component's key.
         self.in_use = self.closed = False
         self._recorder = recorder
-        self._series: dict[tuple[str, str, str, str | None], Series] = {}
+        self._series: dict[tuple[str, str, str, str | None, bool], Series] = {}
         self._lock = threading.RLock()
         self._counting = False
         _ledgers.add(self)
 
-    def find(self, component: Component, outer: Series | None) -> Series:
+    def find(self, component: Component, outer: Call | None) -> Series:
         if not self.in_use:
             self._start()
-        mode = component.mode or (PREDICT if outer is None else outer.mode)
-        pipeline = component.name if outer is None else outer.pipeline
-        key = pipeline, component.name, mode, component.histogram
+        mode = component.mode or (PREDICT if outer is None else outer.series.mode)
+        pipeline = component.name if outer is None else outer.series.pipeline
+        recursive = _is_under(outer, component.name, mode)
+        key = pipeline, component.name, mode, component.histogram, recursive
         with self._lock:
             if key not in self._series and len(self._series) >= MAX_SERIES:
                 return self._overflow(component, mode)
-            series = self._series[key] = self._series.get(key) or Series(self, component, pipeline, mode)
-        known = self.pipelines if outer is None else outer.stages
+            series = self._series.get(key) or Series(self, component, pipeline, mode, recursive)
+            self._series[key] = series
+        known = self.pipelines if outer is None else outer.series.stages
         if len(known) < 2 * MAX_SERIES:
             known[component.key] = series
         if component.buckets != series.component.buckets:
@@ -112,12 +117,12 @@ class Ledger:
             finally:
                 self._recorder.lock.release()
 
-    def drain(self) -> None:
+    def drain(self, *, ended: bool = False) -> None:
         """Count every finished call, and store the totals."""
         if self.in_use and not self.closed:
             with self._recorder.lock:
                 self._count()
-                self._totals.store()
+                self._totals.store(ended=ended)
 
     def stats(self) -> list[ComponentStats]:
         if not self.in_use:
@@ -149,7 +154,7 @@ class Ledger:
         return Activity(OTHER, now()) if self.in_use and idle else of_steps
 
     def close(self) -> None:
-        self.drain()
+        self.drain(ended=True)
         self.closed = True
         Ledger.last_stats = self.stats()
 
@@ -166,9 +171,9 @@ class Ledger:
                 self.in_use = True
 
     def _overflow(self, component: Component, mode: str) -> Series:
-        key = OVERFLOW.name, OVERFLOW.name, mode, OVERFLOW.histogram
+        key = OVERFLOW.name, OVERFLOW.name, mode, OVERFLOW.histogram, False
         if key not in self._series:
-            self._series[key] = Series(self, OVERFLOW, OVERFLOW.name, mode)
+            self._series[key] = Series(self, OVERFLOW, OVERFLOW.name, mode, recursive=False)
             warn_once(
                 "components",
                 f"there are over {MAX_SERIES} components, so {component.name!r} and later ones count as "
@@ -187,6 +192,15 @@ class Ledger:
             contain(error, "counting components' calls")
         finally:
             self._counting = False
+
+
+def _is_under(call: Call | None, name: str, mode: str) -> bool:
+    """Whether a call that is counted under this name is open. Only a stage's first call from another asks."""
+    while call is not None:
+        if (call.series.name, call.series.mode) == (name, mode) and call.series.component.histogram:
+            return True
+        call = call.outer
+    return False
 
 
 _ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()

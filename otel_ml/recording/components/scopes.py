@@ -131,7 +131,7 @@ def record(
     if (run := active.run) is None or (outer is not None and outer.series.ledger is not run.components):
         return None
     ledger, call = run.components, Call()
-    call.series = ledger.find(component, None if outer is None else outer.series)
+    call.series = ledger.find(component, outer)
     call.start, call.end, call.error, call.size = start, max(start, end), error, size
     call.trail, call.context = ([], calls.get_context()) if outer is None else (outer.trail, outer.context)
     call.outer, call.before, call.owner = outer, None, None

@@ -39,7 +39,7 @@ def by_name(rows: Sequence[ComponentStats]) -> dict[str, dict[str, Any]]:
     groups: dict[str, list[ComponentStats]] = {}
     for row in rows:
         groups.setdefault(row.name, []).append(row)
-    wholes = {(row.pipeline, row.mode): row.sum for row in rows if row.is_pipeline}
+    wholes = {(row.pipeline, row.mode): row.taken for row in rows if row.is_pipeline}
     return {name: _of_name(group, wholes) for name, group in groups.items()}
 
 
@@ -57,7 +57,7 @@ def _of_name(rows: list[ComponentStats], wholes: dict[tuple[str, str], float]) -
     figures = _figures(joined := together(leading))
     if len(leading) > 1:
         totals = [wholes.get((row.pipeline, row.mode), 0) for row in leading]
-        figures |= {"pipeline": None, "share": joined.sum / sum(totals) if all(totals) else None}
+        figures |= {"pipeline": None, "share": joined.taken / sum(totals) if all(totals) else None}
     return {**figures, "parts": [_figures(row) for row in rows]}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from array import array
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -36,25 +37,35 @@ class Totals:
         self._error_types: dict[Series, set[str]] = {}
         self._token = os.urandom(4).hex()
         self._stored = True
+        self._counted_at = time.time()
+        self._earlier: list[ComponentStats] = []  # What files with earlier tokens hold.
 
     def count(self, all_series: Iterable[Series]) -> dict[Series, ComponentStats]:
         """Returns the totals of those that had new calls."""
         busy = [series for series in all_series if series.durations or series.notable]
         if busy:
-            self._stored = False
+            if self._stored and time.time() - self._counted_at > components.LONGEST_PAUSE:
+                self._earlier, self._stats, self._token = self.stats(), {}, os.urandom(4).hex()
+            self._stored, self._counted_at = False, time.time()
             for series in busy:
                 self._count(series)
             self._pipeline.destinations.publish(None)
         return {series: self._stats[series] for series in busy}
 
     def stats(self) -> list[ComponentStats]:
-        return components.merged(row for series, row in self._stats.items() if series.component.histogram)
+        return components.merged([*self._earlier, *self._rows()])
 
-    def store(self) -> None:
-        if not self._stored and (folder := self._pipeline.folder) is not None:
-            folder.write_file(components.file_of(folder.worker, self._token), components.encode(self.stats()))
+    def store(self, *, ended: bool = False) -> None:
+        # After a long pause, its file may have been folded.
+        ends_file = ended and self._stats and time.time() - self._counted_at < components.LONGEST_PAUSE
+        if (ends_file or not self._stored) and (folder := self._pipeline.folder) is not None:
+            data = components.encode(components.merged(self._rows()), ended=ended)
+            folder.write_file(components.file_of(folder.worker, self._token), data)
             folder.written = True
         self._stored = True
+
+    def _rows(self) -> list[ComponentStats]:
+        return [row for series, row in self._stats.items() if series.component.histogram]
 
     def _count(self, series: Series) -> None:
         durations, notable, first_items = (
@@ -78,6 +89,8 @@ class Totals:
                     self._record(histogram, (*labels, error), seconds, examples)
         failed = sum(error is not None for _, error, _ in notable)
         stats = stats._replace(errors=stats.errors + failed, duration=merge(parts))
+        if series.recursive:
+            stats = stats._replace(recursive=stats.sum)
         if first_items:
             stats = stats._replace(
                 first_item=merge([stats.first_item, summarize(seconds := _seconds(first_items))])
