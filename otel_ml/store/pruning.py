@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from otel_ml._faults import warn_once
-from otel_ml.store import layout
+from otel_ml.store import components, folding, layout
 from otel_ml.store.attempts import Member
 from otel_ml.store.incidents import size
 
@@ -20,16 +20,15 @@ _PIECES = 64  # A segment, and what is written between two looks, is so small a 
 _FULL, _PRUNED = 0.85, 0.75  # The rest is for what other processes write before their next look.
 _KEPT_FOR_TELEMETRY = 0.2  # So that old steps cannot crowd out every new span.
 _MOST_FOR_EVENTS = 0.4
+_MOST_FOR_TOTALS, _MOST_TOTALS = 0.1, 1000  # Of components: a part of the whole, and a number of files.
 _TELEMETRY = ("spans", "metrics")
 
 
-class Prunable(Protocol):
+class Prunable(folding.Foldable, Protocol):
     path: str
 
     def dated(self, directory: str, prefix: str) -> Iterator[tuple[str, int, float]]:
         """The name from `directory`, size and time of each file in its folders that begin with `prefix`."""
-
-    def remove(self, name: str) -> None: ...
 
 
 class _Segment(NamedTuple):
@@ -78,7 +77,10 @@ class Quota:
         if self._unseen < self.piece:
             return
         self._unseen = 0
-        total, telemetry, rest = self._survey(folder)
+        total, telemetry, rest, totals = self._survey(folder)
+        if len(totals) > _MOST_TOTALS or sum(each.size for each in totals) > _MOST_FOR_TOTALS * self.limit:
+            folding.fold(folder, self._rank, {each.name: each.time for each in totals})
+            total, telemetry, rest, _ = self._survey(folder)
         in_telemetry = sum(each.size for each in telemetry)
         if total <= _FULL * self.limit:
             return
@@ -95,9 +97,9 @@ class Quota:
                 folder.remove(f"{layout.WORKERS}/{oldest.name}")
                 self.pruned += oldest.size
 
-    def _survey(self, folder: Prunable) -> tuple[int, list[_Segment], list[_Segment]]:
-        """The bytes of all files; the segments of spans and metrics; and the others. The oldest come last."""
-        total, telemetry, rest = self._events, list[_Segment](), list[_Segment]()
+    def _survey(self, folder: Prunable) -> tuple[int, list[_Segment], list[_Segment], list[_Segment]]:
+        """The bytes of all files; spans and metrics, and other segments, oldest last; components' totals."""
+        total, telemetry, rest, totals = self._events, list[_Segment](), list[_Segment](), list[_Segment]()
         for name, length, time in folder.dated(layout.WORKERS, self._rank):
             worker = name.partition("/")[0]
             if self._rank in (worker, layout.host_of(worker)):
@@ -105,7 +107,9 @@ class Quota:
                 if match := layout.SEGMENT_FILE.fullmatch(name):
                     segments = telemetry if match[2] in _TELEMETRY else rest
                     segments.append(_Segment(time, int(match[3]), name, length))
-        return total, sorted(telemetry, reverse=True), sorted(rest, reverse=True)
+                elif components.FILE.fullmatch(name):
+                    totals.append(_Segment(time, 0, name, length))
+        return total, sorted(telemetry, reverse=True), sorted(rest, reverse=True), totals
 
     def _say(self, what: str) -> None:
         message = f"the run folder has reached max_folder_size ({self._shown}); its oldest {what} are deleted"
