@@ -139,8 +139,11 @@ class Backward:
             if error is None and float(norm_type) == 2 and type(norm) is torch.Tensor:
                 norm = norm if work.scale is None else norm / work.scale
                 self._context.devices.read_scalar(work, norm, lambda step, value: step.set_norm(key, value))
-            if type(norm) is torch.Tensor and on_host(norm) and not math.isfinite(norm.item()):
-                self._context.origins.in_gradients(work)  # Clipping is about to spread it to them all.
+            if type(norm) is torch.Tensor and on_host(norm):
+                if math.isfinite(norm.item()):
+                    self._context.origins.gradients_are_finite(work.models)
+                else:
+                    self._context.origins.in_gradients(work)  # Clipping is about to spread it to them all.
 
         return end
 

@@ -184,7 +184,9 @@ class Steady:
     def _clipped(self, norm: object, error: BaseException | None) -> None:
         if type(norm) is torch.Tensor:
             self._close((self._tell_norm, self._gradients, value := norm.item()), None)
-            if not math.isfinite(value) and self._is_sound:
+            if math.isfinite(value):
+                self._context.origins.gradients_are_finite((self._root,))
+            elif self._is_sound:
                 self._leave(None)
                 self._context.origins.in_gradients(self._work)
 

@@ -156,6 +156,17 @@ def test_weights_that_the_program_spoilt_are_no_gradients_fault(record, optimize
     assert said(origin) == (AT, "weights", "decoder.norm") and origin["tensor"] == "Deep_decoder.norm.weight"
 
 
+@pytest.mark.parametrize("how", [{"clips": True}, {"at": 11}], ids=str)
+def test_nor_through_data_once_the_last_gradients_were_seen_to_be_finite(record, how):
+    origin = run(record, lambda model, x, y: model.encoder.fc.weight.data.fill_(math.nan), **how)
+    assert said(origin) == (how.get("at", AT), "weights", "encoder.fc")
+
+
+def test_a_gradient_that_is_spoilt_after_its_summary_is_found(record):
+    origin = run(record, after=lambda model: model.head.bias.grad.fill_(math.nan), at=10)
+    assert said(origin) == (10, "gradient", "gradient/Deep_head.bias")
+
+
 def test_a_mask_of_minus_infinity_is_ordinary(record):
     class Attending(nn.Module):
         def __init__(self):

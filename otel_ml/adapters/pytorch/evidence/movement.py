@@ -51,6 +51,7 @@ class Movements:
             return  # It might have been another optimizer's turn in a summarised step, and was not.
         with evidence.charged(context.run.recorder), unobserved():
             context.origins.remember_versions(each for _, each, _ in before)
+            context.origins.after_update(step, [each for _, each, _ in before])
             rows = [self._row(name, each, sample) for name, each, sample in before if sample is not None]
             rows += [self._row(name, each, None) for name, each in self._in_no_optimizer(step)]
             groups = defaultdict(list)

@@ -41,12 +41,29 @@ class Origins:
         self._evaluated: weakref.WeakSet[Any] = weakref.WeakSet()
         self._versions: ByIdentity[int] = ByIdentity()
         self._sentinels: weakref.WeakKeyDictionary[Model, Any] = weakref.WeakKeyDictionary()
+        # The version of each model's weights, when they were last known to be left finite by an update.
+        self._sound_at: weakref.WeakKeyDictionary[Model, int] = weakref.WeakKeyDictionary()
         self._unused: tuple[Pass, int, Origin] | None = None  # A bad loss's pass, step and origin.
 
     def remember_versions(self, parameters: Iterable[torch.Tensor]) -> None:
         """An optimizer changes each equally often, so one that the program has written to stands out."""
         for each in parameters:
             self._versions.set(each, private.version(each))
+
+    def gradients_are_finite(self, models: Iterable[Any]) -> None:
+        """So the coming update will spoil nothing."""
+        for model in models:
+            self._sound_at[model] = _version(model) + 1
+
+    def after_update(self, step: Pass, parameters: list[torch.Tensor]) -> None:
+        """Of a summarised step. An optimizer with no state keeps no trace of a bad gradient."""
+        has_state = any(optimizer.state for optimizer, _ in self._context.updaters.items())
+        if has_state or not all(map(devices.on_host, parameters)):
+            return
+        if any(health(each)[0] is Health.SPOILT for each in parameters):
+            self.in_gradients(step)
+        else:
+            self._sound_at.update({model: _version(model) for model in step.models})
 
     def has_examined(self, model: Model) -> bool:
         return model in self._trained
@@ -151,12 +168,14 @@ class Origins:
         if not (bad := [pair for pair in parameters if health(pair[1])[0] is Health.SPOILT]):
             return None
         name, parameter = self._nearest_the_loss(bad)
-        if self._was_updated(work) and self._came_by_gradient(parameter, parameters):
+        if self._update_is_suspect(work) and self._came_by_gradient(parameter, parameters):
             return _gradient(name, bad) | {"ago": 1}
-        return self._weights(work, name, parameter) | {"others": len(bad) - 1}
+        return self._weights(work, *bad[0]) | {"others": len(bad) - 1}
 
-    def _was_updated(self, work: Pass) -> bool:
+    def _update_is_suspect(self, work: Pass) -> bool:
         habits = self._context.habits
+        if work.models and all(self._sound_at.get(each) == _version(each) for each in work.models):
+            return False
         return habits.by_hand or habits.was_driven(work)
 
     def _came_by_gradient(self, parameter: torch.Tensor, parameters: Named) -> bool:
@@ -268,6 +287,11 @@ def is_bad_loss(output: Any) -> bool:
     return (
         not private.is_transformed(output) and output.is_floating_point() and not math.isfinite(output.item())
     )
+
+
+def _version(model: Any) -> int:
+    probe = model.probes[-1]() if getattr(model, "probes", None) else None
+    return 0 if probe is None else private.version(probe)
 
 
 def _gradient(name: str, bad: Named) -> Origin:
