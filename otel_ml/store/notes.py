@@ -16,14 +16,15 @@ from otel_ml.store.streams import Cursor, Streams
 
 STREAM = "notes"
 
-# No progress for `seconds` in `phase`, against a `usual` step. `state` is "stalled", "resumed", or with several
-# ranks "excused", with an `excuse`. `waiting` for other ranks is true, false, or null if it may be. `stack` is
-# outermost first, and `where` its innermost frame of the user's.
+# No progress for `seconds` in `phase`, against a `usual` step. `state` is "stalled", "resumed", or with
+# several ranks "excused", with an `excuse`. `waiting` for other ranks is true, false, or null if it may be.
+# `stack` is outermost first, and `where` its innermost frame of the user's.
 STALL = "stall"
-# What ended the process. `cause` is "exception", "memory", "interrupt" or "signal", which the program may have
-# `handled`. With `error`, `message`, `phase`, `where`, `stack` and `resident` bytes.
+# What ended the process. `cause` is "exception", "memory", "interrupt" or "signal", which the program may
+# have `handled`. With `error`, `message`, `phase`, `where`, `stack` and `resident` bytes.
 FAILURE = "failure"
-# Bytes: `resident`, their `limit`, and if there are `accelerators`, each one's `allocated`, `reserved` and `peak`.
+# Bytes: `resident`, their `limit`, and if there are `accelerators`, each one's `allocated`, `reserved` and
+# `peak`.
 MEMORY = "memory"
 # Totals so far, of those above 0: `traces` and `metrics` not delivered, `files` and `raw` steps not written,
 # `series` over the limit, and bytes `pruned`.
@@ -37,7 +38,8 @@ FINGERPRINT = "fingerprint"
 
 # The first NaN or Inf of a model, which was at `step - ago`. `where` is "input", "module", "weights",
 # "gradient", "loss" or "unknown", and `subject` names it. If known: `operation`, `after` (the layer before),
-# `tensor`, its counts `nan`, `inf` and `size`, `batch_finite`, and how many `others` of the parameters are hit.
+# `tensor`, its counts `nan`, `inf` and `size`, `batch_finite`, and how many `others` of the parameters are
+# hit.
 ORIGIN = "origin"
 # `modules`: by name, its `activation`, `units`, `rows` (values seen of each), `after`, and either `dead` (the
 # share of units that were silent on every row) or `saturated` (the share of values in the flat tails).
@@ -45,9 +47,11 @@ UNITS = "units"
 # Of parameters whose gradient is not zero: `ratios` of an update's norm to the weights', by name; those that
 # are `unchanged` since the last summarised step; and of these, the `unowned`, which are in no optimizer.
 UPDATES = "updates"
-# `compiler` compiled `function` for the `count`th time, in `seconds`. If known: `reason`, and that it `gave_up`.
+# `compiler` compiled `function` for the `count`th time, in `seconds`. If known: `reason`, and that it
+# `gave_up`.
 RECOMPILE = "recompile"
-# A boosted model's largest `shares` of the total gain, by feature; how many `features` it has, and has `used`.
+# A boosted model's largest `shares` of the total gain, by feature; how many `features` it has, and has
+# `used`.
 IMPORTANCE = "importance"
 
 # On the first step of a further training in one process, which is `resumed` if its model was trained before.

@@ -259,7 +259,7 @@ def frame_compiler() -> tuple[object, str] | None:
 def compilation(
     args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception | None
 ) -> tuple[CodeType, int, str, bool]:
-    """Of that call, once over: the code, which compilation of it this was, why, and whether Dynamo gave up."""
+    """Of that call, once over: the code, which compilation of it this was, why, and if Dynamo gave up."""
     history = _or_else(sys.modules.get("torch._dynamo.utils"), "get_compilation_metrics", ())()
     reason = getattr(history[-1], "recompile_reason", None) if history else None
     count = (getattr(kwargs.get("compile_id"), "frame_compile_id", None) or 0) + 1
