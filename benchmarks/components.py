@@ -9,11 +9,13 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, nullcontext
+from contextvars import Context
 from functools import partial
 from pathlib import Path
 
 import prometheus_client
 import psutil
+from opentelemetry import context, trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider, sampling
@@ -61,9 +63,11 @@ def to_folder(inside=nullcontext):
 @contextmanager
 def to_application(sampler, in_request):
     tracers, reader = TracerProvider(sampler), InMemoryMetricReader()
-    with otel_ml.init(tracer_provider=tracers, meter_provider=MeterProvider([reader]), quiet=True):
-        with tracers.get_tracer("benchmark").start_as_current_span("GET") if in_request else nullcontext():
-            yield
+    with (
+        otel_ml.init(tracer_provider=tracers, meter_provider=MeterProvider([reader]), quiet=True),
+        tracers.get_tracer("benchmark").start_as_current_span("GET") if in_request else nullcontext(),
+    ):
+        yield
     (metrics,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
     (durations,) = (each for each in metrics.metrics if each.name == "ml.component.duration")
     assert durations.data.data_points[0].count == otel_ml.stats()["stage"]["count"]
@@ -73,6 +77,26 @@ def ours(around, calls=CALLS, function=stage):
     seconds = seconds_each(function, calls, around)
     assert otel_ml.stats()["stage"]["count"] == calls
     return seconds
+
+
+def in_new_requests(function, calls=CALLS):
+    """As in a server, no two calls in a row are in one request. The cost of entering those is left out."""
+    ids = range(1, 101)
+    spans = [trace.NonRecordingSpan(trace.SpanContext(each, each, is_remote=False)) for each in ids]
+    requests = [Context() for _ in ids]
+    for request, span in zip(requests, spans, strict=True):
+        request.run(context.attach, trace.set_span_in_context(span))
+
+    def seconds(function, around):
+        start = time.process_time()
+        with around():
+            for request in requests * (calls // len(requests)):
+                request.run(function, 0)
+        return time.process_time() - start
+
+    timed = seconds(function, partial(to_application, sampling.ALWAYS_OFF, False))
+    assert otel_ml.stats()["stage"]["count"] == calls
+    return (timed - seconds(bare, nullcontext)) / calls + seconds_each(bare, calls)
 
 
 def stock(calls=STOCK_CALLS):
@@ -95,6 +119,7 @@ def speed():
         "a stock SDK span": stock,
         "prometheus_client's Histogram.time()": partial(seconds_each, timed_by_prometheus, CALLS),
         **{name: partial(ours, around) for name, around in setups.items()},
+        "  in a new such request each time": partial(in_new_requests, stage),
         "otel-ml on a class, to a folder": partial(ours, to_folder, function=Stage().__call__),
         "otel-ml before init": partial(seconds_each, stage, CALLS),
     }
