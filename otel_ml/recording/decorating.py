@@ -15,6 +15,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Wrapper = Callable[..., Any]
 Scope = AbstractContextManager[object]
 
+_OF_CACHE = ("cache_info", "cache_clear")  # Methods of `functools.lru_cache`, which `wraps` leaves behind.
+
 
 class GeneratorScopes(NamedTuple):
     whole: Scope = nullcontext()  # From its first turn to its end.
@@ -92,12 +94,24 @@ def _decorated(function: Function, make: Callable[[], Scope], scopes: Scopes) ->
     return like(function, plain, coroutine, *resumable(function, scopes))
 
 
+def unconverted(function: Function) -> Function:
+    """Inside a `tf.function`, AutoGraph would rewrite it, or warn that it cannot."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def is_lazy(function: Wrapper) -> bool:
+    """Whether a call of it returns what is still to run."""
+    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    return any(is_kind(function) for is_kind in kinds)
+
+
 def like(
     function: Function, plain: Wrapper, coroutine: Wrapper, generator: Wrapper, async_generator: Wrapper
 ) -> Function:
     """The wrapper of the function's kind, under its name and signature."""
     routine = inspect.isroutine(function)
-    called = function if routine or isinstance(function, functools.partial) else type(function).__call__
+    called = function if routine or isinstance(function, functools.partial) else _call_of(function)
     wrapper = plain
     if inspect.iscoroutinefunction(called):
         wrapper = coroutine
@@ -106,8 +120,14 @@ def like(
     elif inspect.isasyncgenfunction(called):
         wrapper = async_generator
     # An object's fields are its state, of which a copy would go stale.
-    wraps = functools.wraps(function, updated=functools.WRAPPER_UPDATES if routine else ())
-    return cast(Function, wraps(wrapper))
+    functools.update_wrapper(wrapper, function, updated=functools.WRAPPER_UPDATES if routine else ())
+    if routine:
+        vars(wrapper).update({name: getattr(function, name) for name in _OF_CACHE if hasattr(function, name)})
+    return cast(Function, wrapper)
+
+
+def _call_of(target: Wrapper) -> Any:
+    return type(target).__call__ if isinstance(target, type) else target.__call__  # type: ignore[operator]
 
 
 def resumable(function: Wrapper, scopes: Scopes) -> tuple[Wrapper, Wrapper]:
@@ -120,12 +140,12 @@ def resumable(function: Wrapper, scopes: Scopes) -> tuple[Wrapper, Wrapper]:
             while True:
                 with turn:
                     try:
-                        item = resume(sent)
+                        items = [resume(sent)]  # Taken out again, to keep nothing of it alive.
                     except StopIteration as stop:
                         return stop.value
                 yielded()
                 try:
-                    resume, sent = inner.send, (yield item)
+                    resume, sent = inner.send, (yield items.pop())
                 except GeneratorExit:
                     with turn:
                         inner.close()
@@ -140,12 +160,12 @@ def resumable(function: Wrapper, scopes: Scopes) -> tuple[Wrapper, Wrapper]:
             while True:
                 with turn:
                     try:
-                        item = await resume(sent)
+                        items = [await resume(sent)]
                     except StopAsyncIteration:
                         return
                 yielded()
                 try:
-                    resume, sent = inner.asend, (yield item)
+                    resume, sent = inner.asend, (yield items.pop())
                 except GeneratorExit:
                     with turn:
                         await inner.aclose()

@@ -31,7 +31,8 @@ class Foldable(Protocol):
 def fold(folder: Foldable, rank: str, times: Mapping[str, float]) -> None:
     """`times` has the rank's and its children's files of totals, by their names from `layout.WORKERS`."""
     with suppress(FileNotFoundError):  # Another process is at it.
-        number, rows = max(map(components.folding_of, times), default=0), []
+        number = max(map(components.folding_of, times), default=0)
+        rows: list[components.ComponentStats] = []
         left = {name: at for name, at in times.items() if not components.folding_of(name)}
         if number:
             rows, _, held = _read(folder, components.folded_name(rank, number))

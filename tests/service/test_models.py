@@ -1,5 +1,6 @@
 """A model that is called inside a component opens no trace of its own."""
 
+import copy
 import time
 
 import pytest
@@ -116,6 +117,18 @@ def test_a_compiled_function_stays_one_graph(record):
     assert list(otel_ml.stats()) == ["serve"]
 
 
+def test_a_marked_module_is_still_a_part_of_its_model(record):
+    model = nn.Sequential(component("encoder")(nn.Linear(2, 2)), nn.Linear(2, 1))
+    before = model[0].weight.clone()
+    with record() as recorded:
+        train(model)
+        compiled = torch.compile(lambda value: model(value), backend="eager", fullgraph=True)
+        assert torch.equal(compiled(torch.ones(2)), copy.deepcopy(model)(torch.ones(2)))
+    assert list(model.state_dict()) == ["0.weight", "0.bias", "1.weight", "1.bias"]
+    assert not torch.equal(model[0].weight, before) and recorded.counts["train"] == 3
+    assert otel_ml.stats()["encoder"]["count"] == 4
+
+
 def test_an_idle_service_is_not_stalled(record, warnings_said):
     model = Encoder().eval()
     with record(stall_timeout=0.2) as recorded, torch.no_grad():
@@ -125,9 +138,9 @@ def test_an_idle_service_is_not_stalled(record, warnings_said):
     assert not warnings_said() and not list(recorded.run.notes("stall"))
 
 
-def test_keras(tmp_path):
+def test_keras_and_tensorflow(tmp_path):
     script = """
-        import keras, numpy as np
+        import keras, numpy as np, tensorflow as tf
         import otel_ml
 
         model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
@@ -137,7 +150,23 @@ def test_keras(tmp_path):
                 model.predict(np.ones((4, 2)), batch_size=2, verbose=0)
                 model.predict_on_batch(np.ones((4, 2)))
                 model(np.ones((4, 2)))
+        otel_ml.shutdown()
+        otel_ml.init("graphs")
+
+        @otel_ml.component
+        def clip(value):
+            return value if value > 0 else 0.0
+
+        class Doubler(tf.Module):
+            @otel_ml.component
+            @tf.function(input_signature=[tf.TensorSpec([])])
+            def predict(self, value):
+                return 2 * clip(value)
+
+        doubler = Doubler()
+        assert (doubler.predict(3.0), doubler.predict(-3.0)) == (6, 0)
+        assert otel_ml.stats()["Doubler.predict"]["count"] == 2
     """
-    python(script, tmp_path)
+    assert "AutoGraph" not in python(script, tmp_path).stderr
     found = trees(Recorded(tmp_path / "run").spans)
     assert len(found) == 2 and all(tree.count(("predict step", "serve")) >= 2 for tree in found)

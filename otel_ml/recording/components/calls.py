@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from otel_ml._faults import contain
 from otel_ml.recording import active
+from otel_ml.recording.decorating import unconverted
 from otel_ml.telemetry.stamps import now
 
 if TYPE_CHECKING:
@@ -55,9 +56,10 @@ _call: ContextVar[Call | None] = ContextVar("otel_ml_call", default=None)
 innermost, make_innermost = _call.get, _call.set
 _marked_step = active.step.get
 
-# OpenTelemetry's `get_current` and `attach`. It is imported only once a run has a call.
+# OpenTelemetry's `get_current` and `attach`, and one of `tracing`'s. They are imported at the first call.
 get_context: Any = None
 attach: Any = None
+is_sampled_out: Any = None
 
 
 def current() -> Call | None:
@@ -68,6 +70,7 @@ def current() -> Call | None:
     return call
 
 
+@unconverted
 def begin(component: Component, owner: object = None) -> Call | None:
     """None if nothing is recorded, or if a call of the same `owner` is open."""
     run = active.run
@@ -90,11 +93,17 @@ def begin(component: Component, owner: object = None) -> Call | None:
                 call.series = series = ledger.find(component, None)
             call.trail = []
             outside, call.before, call.context, call.silent = series.surroundings
-            series.skip = skip = series.skip - 1
-            if get_context() is not outside or (skip < 0 and not call.silent):
+            if (context := get_context()) is outside:
+                series.skip = skip = series.skip - 1
+                if skip < 0 and not call.silent:
+                    ledger.tracing.enter(call)
+                elif call.before is not None:
+                    attach(call.context)
+            elif is_sampled_out(context):  # As most of a server's requests are.
+                call.before, call.context, call.silent = None, context, True
+            else:
+                series.skip -= 1
                 ledger.tracing.enter(call)
-            elif call.before is not None:
-                attach(call.context)
         elif owner is not None and is_inside(outer, owner):
             return None
         else:
@@ -111,6 +120,7 @@ def begin(component: Component, owner: object = None) -> Call | None:
     return call
 
 
+@unconverted
 def end(call: Call, error: BaseException | None = None) -> None:
     call.end = at = now()
     series, outer = call.series, call.outer

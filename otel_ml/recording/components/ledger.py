@@ -160,13 +160,14 @@ class Ledger:
 
     def _start(self) -> None:
         from otel_ml.recording.components.totals import Totals
-        from otel_ml.recording.components.tracing import Tracing
+        from otel_ml.recording.components.tracing import Tracing, is_sampled_out
         from otel_ml.telemetry.private import context_access
 
         with self._recorder.lock:
             if not self.in_use:
                 self._recorder.pipeline.begin()
                 calls.get_context, calls.attach = context_access()
+                calls.is_sampled_out = is_sampled_out
                 self.tracing, self._totals = Tracing(self._recorder), Totals(self._recorder.pipeline)
                 self.in_use = True
 

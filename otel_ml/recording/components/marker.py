@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, overload
+from types import FunctionType
+from typing import Any, TypeVar, cast, overload
 
 from otel_ml.collections import ModeKeys
 from otel_ml.recording import active
 from otel_ml.recording.components.calls import Call, begin, end, innermost
 from otel_ml.recording.components.declaring import DURATION, Component
+from otel_ml.recording.components.objects import METHOD_MAKERS, stand_in
 from otel_ml.recording.components.scopes import timed
 from otel_ml.recording.decorating import delegating
 from otel_ml.telemetry.step import TRAIN
 
 __all__ = ["component"]
 
-Marked = TypeVar("Marked", bound=Callable[..., Any])
+Marked = TypeVar("Marked", bound="Callable[..., Any] | property | functools.cached_property[Any]")
 
+# They can be marked, but not called.
+_DESCRIPTORS = (classmethod, property, functools.cached_property, *METHOD_MAKERS)
 _USES = ("__call__", "predict", "predict_proba", "transform", "generate")
 _FITS = ("fit", "fit_transform", "partial_fit")
+_ITEMS = ("__getitem__", "__iter__", "__aiter__")  # Of a data set.
 
 
 class ComponentMarker:
@@ -56,14 +60,11 @@ class ComponentMarker:
 
     def __call__(self, marked: Marked) -> Marked:
         declared = self._component
-        if not (callable(marked) or isinstance(marked, classmethod)):
+        if not (callable(marked) or isinstance(marked, _DESCRIPTORS)):
             raise TypeError(f"component takes a function or a class, not {marked!r:.80}")
         if not self._named:
             declared = Component(_name_of(marked), declared.buckets, declared.histogram, declared.mode)
-        if isinstance(marked, type):
-            _mark_class(declared, marked)
-            return marked
-        return timed(declared, marked)
+        return cast(Marked, _mark(declared, marked))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ComponentMarker, (self._component, self._named)
@@ -102,7 +103,7 @@ def component(name: Any = None, buckets: Any = None, *, histogram: Any = DURATIO
     if name.__class__ is str and buckets is None and mode is None and histogram is DURATION:
         compiling = active.compiling is not None and active.compiling()
         return ComponentMarker(_UNSEEN if compiling else _plainly_named(name))
-    if name is None or callable(name) or isinstance(name, classmethod):
+    if name is None or callable(name) or isinstance(name, _DESCRIPTORS):
         marker = ComponentMarker(Component("unnamed", buckets, histogram, mode), named=False)
         return marker if name is None else marker(name)
     return ComponentMarker(Component(name, buckets, histogram, mode))
@@ -114,12 +115,29 @@ _plainly_named = functools.lru_cache(maxsize=1000)(Component)
 
 def _name_of(marked: Any) -> str:
     """`Model.predict` for a method, so that two classes' stay apart."""
-    while isinstance(marked, functools.partial):
-        marked = marked.func
+    while isinstance(marked, (functools.partial, functools.cached_property, property, *METHOD_MAKERS)):
+        marked = marked.fget if isinstance(marked, property) else marked.func
     if isinstance(marked, type):
         return marked.__name__
     name = getattr(marked, "__qualname__", None)
     return name.rpartition("<locals>.")[2] if isinstance(name, str) else type(marked).__name__
+
+
+def _mark(declared: Component, marked: Any) -> Any:
+    if isinstance(marked, type):
+        _mark_class(declared, marked)
+        return marked
+    if isinstance(marked, property):
+        return marked.getter(timed(declared, marked.fget)) if marked.fget else marked
+    if isinstance(marked, functools.cached_property):
+        return type(marked)(timed(declared, marked.func))
+    return _timed(declared, marked)
+
+
+def _timed(declared: Component, marked: Any, once: bool = False) -> Any:
+    if type(marked) is FunctionType or isinstance(marked, staticmethod | classmethod):
+        return timed(declared, marked, once=once)
+    return stand_in(declared, marked, once)
 
 
 def _mark_class(declared: Component, kind: type) -> None:
@@ -128,9 +146,10 @@ def _mark_class(declared: Component, kind: type) -> None:
     if not (methods := uses | _methods(kind, _FITS)):
         raise TypeError(f"component finds nothing to time in {kind.__name__}: it has no public method")
     for name, method in methods.items():
-        function = method if name in vars(kind) else delegating(method, _inherited(kind, name, method))
+        inherits = name not in vars(kind) and type(method) is FunctionType
+        function = delegating(method, _inherited(kind, name, method)) if inherits else method
         own = declared.in_mode(TRAIN) if name in _FITS else declared
-        setattr(kind, name, timed(own, function, once=True))
+        setattr(kind, name, _timed(own, function, once=True))
 
 
 def _uses(kind: type) -> dict[str, Any]:
@@ -143,6 +162,7 @@ def _uses(kind: type) -> dict[str, Any]:
         _methods(kind, _USES) | {name: unbound[name] for name in _USES if name in unbound}
         or _methods(kind, [name for name in public if name in vars(kind)])
         or {name: unbound[name] for name in public if name in unbound}
+        or _methods(kind, [name for name in _ITEMS if name in vars(kind)])
         or _methods(kind, public)
     )
 
@@ -154,7 +174,14 @@ def _methods(kind: type, names: Iterable[str]) -> dict[str, Any]:
     found = {
         name: getattr(members[name], "hooked_method", members[name]) for name in names if name in members
     }
-    return {name: each for name, each in found.items() if inspect.isfunction(each)}
+    return {name: each for name, each in found.items() if _is_method(each)}
+
+
+def _is_method(member: Any) -> bool:
+    """Also one that a cache or a compiler has wrapped, but not one of a built-in base."""
+    if isinstance(member, staticmethod | classmethod | type) or not hasattr(type(member), "__get__"):
+        return False
+    return isinstance(member, METHOD_MAKERS) or (callable(member) and not hasattr(member, "__objclass__"))
 
 
 def _inherited(kind: Any, name: str, method: Callable[..., Any]) -> Callable[..., Any]:

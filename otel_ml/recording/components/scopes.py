@@ -20,7 +20,7 @@ from otel_ml.recording.components.calls import (
     make_innermost,
 )
 from otel_ml.recording.components.declaring import Component
-from otel_ml.recording.decorating import GeneratorScopes, like, resumable
+from otel_ml.recording.decorating import GeneratorScopes, is_lazy, like, resumable, unconverted
 from otel_ml.telemetry.stamps import now
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -181,6 +181,7 @@ def timed(component: Component, function: Function, *, once: bool = False) -> Fu
         end(call)
         return result
 
+    @unconverted
     def scopes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> GeneratorScopes:
         if once and args and is_inside(current(), args[0]):
             return GeneratorScopes()
@@ -200,8 +201,7 @@ def timed(component: Component, function: Function, *, once: bool = False) -> Fu
         with whole:
             return result
 
-    kinds = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
-    lazy = any(is_kind(inspect.unwrap(function)) for is_kind in kinds)
+    lazy = is_lazy(inspect.unwrap(function))
     return like(function, disguised if lazy else plain, coroutine, *resumable(function, scopes))
 
 
@@ -210,6 +210,7 @@ async def _awaited(coroutine: Awaitable[Any], scopes: GeneratorScopes) -> Any:
         return await coroutine
 
 
+@unconverted
 def batch_size(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> int | None:
     """Where it is plain to see: the first argument is a list or an array, or a mapping of arrays."""
     batch: Any = args[0] if args else next(iter(kwargs.values()), None)

@@ -11,7 +11,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.trace import NonRecordingSpan
 
 from otel_ml.recording.budget import Allowance
 from otel_ml.recording.components import calls
@@ -36,6 +38,8 @@ _SPAN_TIME = 10**9 // SPANS_PER_SECOND
 _MOST_SKIPPED = 1023
 _MAX_TRACES = 4096
 _SLOW_FACTOR, _SLOW_MARGIN = 3, 0.001  # As for steps.
+_SPAN_KEY = next(iter(trace.set_span_in_context(trace.INVALID_SPAN, Context())))
+_SAMPLED = trace.TraceFlags.SAMPLED
 
 
 class _Pace:
@@ -223,6 +227,15 @@ class Tracing:
         span.end(call.end + self._epoch)
         if recording and isinstance(span, ReadableSpan) and span.get_span_context().trace_flags.sampled:
             self.ended.append(span)
+
+
+def is_sampled_out(context: Context) -> bool:
+    """For the hot path, for which `get_current_span` is too slow. `enter` finds the rarer cases."""
+    span = context.get(_SPAN_KEY)
+    if type(span) is not NonRecordingSpan:
+        return False
+    found = span.get_span_context()
+    return found.is_valid and not found.trace_flags & _SAMPLED
 
 
 def _outermost(call: Call) -> Call:

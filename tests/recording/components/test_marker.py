@@ -7,7 +7,6 @@ import functools
 import inspect
 import math
 import pickle
-import time
 import weakref
 
 import numpy as np
@@ -167,6 +166,34 @@ def test_methods_objects_and_partials_are_named(record):
     assert otel_ml.stats()["Waiter"]["duration"]["max"] >= 0.009
 
 
+def test_properties_and_data_sets(record):
+    class Service:
+        @component
+        @property
+        def size(self):
+            return self._size
+
+        @size.setter
+        def size(self, value):
+            self._size = value
+
+        @component("load")
+        @functools.cached_property
+        def model(self):
+            return object()
+
+    @component
+    class Squares:
+        def __getitem__(self, index):
+            return index**2
+
+    with record():
+        service = Service()
+        service.size = 3
+        assert (service.size, Squares()[3]) == (3, 9) and service.model is service.model
+    assert counts() == {"Service.size": 1, "load": 1, "Squares": 1}
+
+
 def test_the_outermost_names_the_pipeline_and_modes_are_inherited(record):
     with record() as recorded:
         with component("serve"), component("middle"):
@@ -260,6 +287,6 @@ def test_what_cannot_be_timed_is_refused():
     with pytest.raises(ValueError, match="needs a name"), component():
         pass
     with pytest.raises(TypeError, match="takes a function or a class"):
-        component("stage")(property(time.time))
+        component("stage")(5)
     with pytest.raises(TypeError, match="nothing to time in Empty"):
         component(type("Empty", (), {}))

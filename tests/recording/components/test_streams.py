@@ -7,6 +7,7 @@ import inspect
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -115,6 +116,26 @@ def test_send_throw_and_return_pass_through(record):
             next(stream)
     assert [span.get("error.type") for span in recorded.spans] == [None, "KeyError"]
     assert recorded.points("ml.component.time_to_first_item")[-1]["count"] == "2"
+
+
+def test_an_item_is_not_kept_alive(record):
+    @component
+    def batches():
+        yield set()
+
+    @component
+    async def async_batches():
+        yield set()
+
+    async def main():
+        stream = async_batches()
+        return weakref.ref(await anext(stream))()
+
+    with record():
+        stream = batches()
+        item = weakref.ref(next(stream))
+        assert item() is None and asyncio.run(main()) is None
+        stream.close()
 
 
 @pytest.mark.parametrize("ending", ["closed", "dropped", "closed by a thread"])

@@ -87,6 +87,18 @@ def test_inside_a_request_its_sampling_decides(application, no_rate):
     assert (otel_ml.stats()["stage"]["count"], otel_ml.stats()["stage"]["errors"]) == (300, 100)
 
 
+def test_a_request_that_is_sampled_out_takes_the_fast_path(application, monkeypatch):
+    with application.init():
+        pipeline()
+        application.exporter.clear()
+        monkeypatch.delattr(tracing.Tracing, "enter")
+        for _ in range(3):
+            with sampled_out() as request:
+                pipeline(lambda request=request: {request: 0}[trace.get_current_span()])
+    assert not application.named("")
+    assert (otel_ml.stats()["stage"]["count"], otel_ml.stats()["stage"]["errors"]) == (4, 0)
+
+
 def test_the_applications_sampler_applies_to_pipelines(application):
     application.tracers.sampler = sampling.ALWAYS_OFF
     with application.init():
