@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -77,6 +78,8 @@ def _choose(method: str, args: list[Any], kwargs: dict[str, Any]) -> Guard | Non
         return None
 
     mode, roster = _MODES[method] or outer.mode, NO_STAGES
+    if mode is None and outer.estimator is None and private.asks_to_evaluate(sys._getframe(1)):
+        mode = EVAL
     if stages:
         called = stages if _MODES[method] == TRAIN else composites.fitted(estimator, stages)
         roster = Roster(called)

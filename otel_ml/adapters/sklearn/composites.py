@@ -57,6 +57,8 @@ def tree(composite: Any, stages: Stages, path: Path = ()) -> list[tuple[Path, st
 def holds_composite(value: Any, depth: int = 4) -> bool:
     if list_name(type(value)):
         return True
+    if depth and type(value) is list and value:  # An ensemble hands each task several of its members.
+        return holds_composite(value[0], depth - 1)
     if not depth or not hasattr(type(value), "get_params"):
         return False
     for inner in map(getattr(value, "__dict__", {}).get, _WRAPPED):

@@ -1,11 +1,14 @@
-"""What scikit-learn and joblib do not promise to keep: a base class, and the insides of parallel tasks."""
+"""What scikit-learn and joblib do not promise to keep: a base class, callers' names, and parallel tasks."""
 
 from __future__ import annotations
 
 import sys
+from types import FrameType
 from typing import Any
 
 _LOCAL_PROCESSES = ("LokyBackend", "MultiprocessingBackend")
+_FITTING = ("fit", "fit_transform", "fit_predict", "partial_fit")
+_JUDGING = ("sklearn.metrics", "sklearn.inspection")
 
 
 def base_of_composites() -> type | None:
@@ -15,6 +18,19 @@ def base_of_composites() -> type | None:
 
 def parallel_class() -> type | None:
     return getattr(sys.modules.get("sklearn.utils.parallel"), "Parallel", None)
+
+
+def asks_to_evaluate(frame: FrameType | None) -> bool:
+    """Whether scikit-learn itself is calling, to fit another estimator or to judge this one."""
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("sklearn."):
+            if frame.f_code.co_name in _FITTING or module.startswith(_JUDGING):
+                return True
+        elif not module.startswith(("otel_ml.", "joblib.")):
+            break
+        frame = frame.f_back
+    return False
 
 
 def function_of(task: Any) -> Any:

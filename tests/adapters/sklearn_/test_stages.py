@@ -6,8 +6,10 @@ import pandas as pd
 import pytest
 from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import PCA
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import BaggingClassifier, RandomForestClassifier
+from sklearn.feature_selection import RFECV
 from sklearn.frozen import FrozenEstimator
+from sklearn.inspection import partial_dependence, permutation_importance
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score
 from sklearn.pipeline import FeatureUnion, Pipeline, make_pipeline
@@ -133,6 +135,29 @@ def test_model_selection_trains_and_evaluates(record, n_jobs):
         found.predict(X)
         assert counts() == dict.fromkeys(PLAIN, 1)
     assert list(found.cv_results_["mean_test_score"]) == list(search().cv_results_["mean_test_score"])
+
+
+@pytest.mark.parametrize(
+    "judge",
+    [
+        lambda model: RFECV(model, cv=2, scoring="accuracy", importance_getter="named_steps.model.coef_").fit(
+            X, Y
+        ),
+        lambda model: permutation_importance(model, X, Y, scoring="accuracy", n_repeats=1),
+        lambda model: partial_dependence(model, X, [0], grid_resolution=2),
+    ],
+    ids=["elimination", "importance", "dependence"],
+)
+def test_what_scikit_learn_predicts_outside_its_tasks_is_evaluation_too(record, judge):
+    with record():
+        judge(plain().fit(X, Y))
+    assert set(counts("eval")) == set(PLAIN) and counts() == {}
+
+
+def test_an_ensembles_pipelines_predict_in_workers(record):
+    with record():
+        BaggingClassifier(plain(), 4, n_jobs=2, random_state=0).fit(X, Y).predict(X)
+    assert counts("train") == counts() == dict.fromkeys(PLAIN, 4)
 
 
 def test_nested_model_selection_in_workers(record):
