@@ -59,10 +59,14 @@ def verdict(rows: Sequence[ComponentStats]) -> str:
     if failing := [row for row in rows if row.errors]:
         worst = max(failing, key=lambda row: (row.errors, not row.is_pipeline))
         return f"{worst.name} failed in {worst.errors:,} of {counted(worst.count, 'call')}."
-    for row in rows[1:2]:
-        if not row.is_pipeline and row.share is not None:
-            return f"no call failed; {row.name} takes {percent(row.share)} of the time of {row.pipeline}."
-    return "no call failed."
+    whole = rows[0]
+    stages = [row for row in rows[1:] if (row.pipeline, row.mode) == (whole.pipeline, whole.mode)]
+    if not (whole.is_pipeline and stages):
+        return "no call failed."
+    shares = [row.share or 0.0 for row in stages]
+    if sum(shares) < 0.5:  # Nested stages only make the sum larger.
+        return f"no call failed; most of the time of {whole.name} is outside its stages."
+    return f"no call failed; {stages[0].name} takes {percent(shares[0])} of the time of {whole.name}."
 
 
 def _of_mode(heading: str, rows: list[ComponentStats]) -> list[Row]:

@@ -10,6 +10,7 @@ import otel_ml
 from otel_ml.cli import main
 from otel_ml.recording.components import Component
 from otel_ml.recording.components import record as record_call
+from otel_ml.recording.components.table import verdict
 from otel_ml.store import components
 from tests.recorded import python
 
@@ -24,6 +25,17 @@ def serve(name="serve", mode=None):
         record_call(
             Component("model"), 0, 8 * MILLISECOND, outer=whole, error="OSError" if number < 5 else None
         )
+
+
+@pytest.mark.parametrize(
+    ("took", "said"),
+    [(8, "model takes 80% of the time of serve."), (1, "most of the time of serve is outside its stages.")],
+)
+def test_the_verdict_blames_a_stage_only_if_the_time_is_in_the_stages(record, took, said):
+    with record() as recorded:
+        whole = record_call(Component("serve"), 0, 10 * MILLISECOND, outer=None)
+        record_call(Component("model"), 0, took * MILLISECOND, outer=whole)
+    assert verdict(components.read(recorded.run)) == f"no call failed; {said}"
 
 
 def printed(encoding="utf-8", **options):
