@@ -8,7 +8,8 @@ from tests.recorded import ROOT
 
 # Each may import itself and the rows above it.
 LAYERS = [
-    ("_faults", "_text", "_version"),
+    ("_forks", "_text", "_threads", "_version"),
+    ("_faults",),
     ("collections", "tensors"),
     ("settings", "store"),
     ("diagnosis", "telemetry"),

@@ -5,13 +5,13 @@ from __future__ import annotations
 import atexit
 import math
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from otel_ml._faults import contain
+from otel_ml._threads import Background
 from otel_ml.recording.run import Run
 from otel_ml.recording.termination import sigterm
 from otel_ml.store.folder import is_s3
@@ -111,5 +111,5 @@ class Endings:
 
         flush = self._run.recorder.pipeline.destinations.flush_application
         with suppress(RuntimeError):  # No thread can start while the interpreter exits.
-            (thread := threading.Thread(target=flush, name="otel-ml flush", daemon=True)).start()
+            (thread := Background("otel-ml flush", flush)).start()
             thread.join(max(began + EXIT_SECONDS - time.monotonic(), 0.4))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import faulthandler
 import os
+import signal
 import threading
 import time
 from contextlib import suppress
@@ -17,6 +18,7 @@ from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 from otel_ml._faults import contain
+from otel_ml._threads import Background
 from otel_ml.recording import signals
 from otel_ml.recording.signals import DEFAULT
 
@@ -90,9 +92,7 @@ class _Termination:
         if self._following and self._listener is None:
             self._pipe = reading, writing = os.pipe()
             os.set_blocking(writing, False)
-            thread = threading.Thread(
-                target=self._wait, args=(reading, listener), name="otel-ml sigterm", daemon=True
-            )
+            thread = Background("otel-ml sigterm", self._wait, reading, listener)
             with suppress(RuntimeError):  # No thread can start while the interpreter exits.
                 thread.start()
                 self._thread, self._listener = thread, listener
@@ -194,7 +194,7 @@ class _Termination:
     def _end_in_time(self, listener: Listener) -> NoReturn:
         try:
             time.sleep(_MAIN_THREAD_SECONDS)
-            threading.Thread(target=self._end, args=(listener,), name="otel-ml end", daemon=True).start()
+            Background("otel-ml end", self._end, listener).start()
         finally:
             time.sleep(listener.patience - _MAIN_THREAD_SECONDS)
             _die()
@@ -214,9 +214,10 @@ class _Termination:
 
 def _die() -> NoReturn:
     signals.set_in_system(SIGTERM, DEFAULT)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [SIGTERM])
     os.kill(os.getpid(), SIGTERM)
     time.sleep(1)
-    os._exit(128 + SIGTERM)  # Every thread blocks the signal.
+    os._exit(128 + SIGTERM)  # Another handler was set meanwhile.
 
 
 sigterm = _Termination()

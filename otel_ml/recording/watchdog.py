@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from otel_ml._faults import contain
+from otel_ml._threads import Background
 from otel_ml.recording import memory
 from otel_ml.recording.stalls import Stalls
 from otel_ml.store.notes import DROPPED, MEMORY
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
     from otel_ml.recording.run import Run
 
 # Memory is noted at a twentieth of the run's age: a short run shows a trend, and a long one stays small.
-_SOONEST, _LOOK_SECONDS, _LATEST = 0.25, 2.0, 30.0
+_SOONEST, _LOOK_SECONDS, _LATEST = 0.04, 2.0, 30.0
+_JOIN_SECONDS = 0.25
 _WORTH_A_NOTE = 0.02  # A change in resident memory that is noted at the next look.
 
 
@@ -29,14 +31,14 @@ class Watchdog:
         self._noted_at, self._noted_resident = 0.0, 0
         self._dropped: dict[str, int] = {}
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="otel-ml watchdog", daemon=True)
+        self._thread = Background("otel-ml watchdog", self._watch)
         with suppress(RuntimeError):  # No thread can start while the interpreter exits.
             self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
         if self._thread.is_alive():
-            self._thread.join(_SOONEST)
+            self._thread.join(_JOIN_SECONDS)
         self._stalls.close()
 
     def _watch(self) -> None:

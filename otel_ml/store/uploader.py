@@ -7,6 +7,7 @@ import threading
 import time
 
 from otel_ml import _faults
+from otel_ml._threads import Background
 from otel_ml.store import attempts, step_files
 from otel_ml.store.disk import DiskFolder
 from otel_ml.store.errors import DamagedData
@@ -43,9 +44,7 @@ class S3Destination:
         self._done = False
         self._lost = False
         self._problem: object = "the time ran out"
-        self._thread: threading.Thread | None = threading.Thread(
-            target=self._work, name="otel-ml-s3", daemon=True
-        )
+        self._thread: threading.Thread | None = Background("otel-ml-s3", self._work)
         try:
             self._thread.start()
         except RuntimeError:  # Python is exiting, so `close` comes next and does the uploading.

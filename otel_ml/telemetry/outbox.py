@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from otel_ml._faults import contain, warn_once
+from otel_ml._threads import Background
 
 _LAST_PAUSE = 0.4
 
@@ -42,7 +43,7 @@ class Outbox:
         self._closed = False
         self._deadline: float | None = None
         self._changed = threading.Condition()
-        self.thread = threading.Thread(target=self._work, name=f"otel-ml {name}", daemon=True)
+        self.thread = Background(f"otel-ml {name}", self._work)
         with suppress(RuntimeError):  # No thread can start while the interpreter exits. `put` copes.
             self.thread.start()
 

@@ -175,3 +175,13 @@ def test_an_error_at_any_seam_costs_a_warning_and_never_the_run(start):
     program = start(SEAMS, _OTEL_ML_STRICT=0).finish()
     assert not [line for line in program.out if line.startswith("harmed")]
     assert int(program.said("seams")) > 40 and "Traceback" not in program.stderr
+
+
+def test_forked_workers_do_not_repeat_a_warning(start):
+    end = """
+    import multiprocessing
+    for epoch in range(3):
+        worker = multiprocessing.get_context("fork").Process(target=otel_ml.save_scalar, args=("x", "text"))
+        worker.start(), worker.join()
+    """
+    assert len(start(training(end=end)).finish().warnings) == 1

@@ -10,7 +10,7 @@ import pytest
 
 import otel_ml
 from otel_ml.recording import signals
-from tests.faults.programs import eventually, result_when_off, shown, training
+from tests.faults.programs import STEPS, eventually, result_when_off, shown, training
 from tests.tools import free_ports
 
 KILLED = -signal.SIGTERM
@@ -230,3 +230,36 @@ def test_shutdown_leaves_the_signals_as_they_were(record):
             assert state() != before
         assert signal.getsignal(signal.SIGTERM) == before[0][1][0]
     assert state() == before
+
+
+def test_signals_that_the_program_blocks_stay_pending(start):
+    end = """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
+    os.kill(os.getpid(), signal.SIGUSR1), os.kill(os.getpid(), signal.SIGTERM)
+    say("got", signal.sigwait([signal.SIGUSR1]).name, *(each.name for each in signal.sigpending()))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    """
+    program = start(training(end=end), OPENBLAS_NUM_THREADS=1).finish(-signal.SIGTERM)
+    assert program.said("got") == "SIGUSR1 SIGTERM" and program.recorded.counts == {"train": STEPS}
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("SIGTERM", "number, frame"), ("SIGALRM", "*_"), ("SIGUSR1", "_, __, more=None")],
+)
+def test_what_a_handler_raises_amid_our_work_reaches_the_program(start, name, parameters):
+    before = f"""
+    from otel_ml.recording import pipeline
+    class Preempted(Exception): ...
+    def handler({parameters}):
+        raise Preempted
+    def tabulate(mode, rows, *rest, real=pipeline.tabulate):
+        if len(rows) > 50 and threading.current_thread() is threading.main_thread() and not sent:
+            sent.append(True)
+            signal.raise_signal(signal.{name})
+        return real(mode, rows, *rest)
+    pipeline.tabulate, sent = tabulate, []
+    signal.signal(signal.{name}, handler)
+    """
+    program = start(training(before=before), _OTEL_ML_STRICT=0).finish(1)
+    assert not program.warnings and program.notes("failure")[-1].data["error"] == "Preempted"

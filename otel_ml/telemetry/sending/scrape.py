@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from otel_ml._faults import contain
+from otel_ml._threads import Background
 
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _OPEN_METRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
@@ -50,7 +51,7 @@ class Server(socketserver.ThreadingTCPServer):
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host.strip("[]"), port), _Handler)
         _servers.add(self)
-        threading.Thread(target=self.serve_forever, args=(0.2,), name="otel-ml /metrics", daemon=True).start()
+        Background("otel-ml /metrics", self.serve_forever, 0.2).start()
 
     def handle_error(self, request: object, client_address: object) -> None:
         if isinstance(error := sys.exc_info()[1], Exception) and not isinstance(error, OSError):

@@ -1,0 +1,24 @@
+"""Our own threads."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Callable
+
+_OF_A_CRASH = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGSYS", "SIGTRAP")
+
+
+class Background(threading.Thread):
+    """It keeps no process alive, and takes no signal: one that the program blocks must stay pending."""
+
+    def __init__(self, name: str, target: Callable[..., object], *arguments: object) -> None:
+        super().__init__(target=target, args=arguments, name=name, daemon=True)
+        self._made_on = threading.get_native_id()
+
+    def run(self) -> None:
+        # Under gevent this is no thread, and the mask is the program's.
+        if hasattr(signal, "pthread_sigmask") and threading.get_native_id() != self._made_on:
+            crashes = {getattr(signal, name) for name in _OF_A_CRASH}
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - crashes)
+        super().run()
