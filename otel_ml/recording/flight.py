@@ -40,13 +40,11 @@ class FlightRecorder:
         with suppress(OSError):
             self._reserve = mmap.mmap(-1, _RESERVE_BYTES)
 
-    def stalled(self, note: Note, at: Position) -> None:
+    def stalled(self, note: Note) -> None:
         """The job's next event may well be SIGKILL."""
         if note.data["excuse"]:
             self._recorder.note(note.kind, note.data, note.mode, note.step)
             return
-        if at.loop is not None:
-            at.loop.release_done()
         self._save(note)
 
     def resumed(self, note: Note) -> None:
@@ -140,7 +138,7 @@ class FlightRecorder:
         pipeline, folder = recorder.pipeline, recorder.pipeline.folder
         if recorder.lock.acquire(timeout=_SAVE_SECONDS):
             try:
-                recorder.tick()
+                recorder.tick(urgent=True)
                 if note is not None and (pipeline.recorded or self._run.activity()) and not self._run.closed:
                     pipeline.incidents.add(note)
                     recorder.note(note.kind, note.data, note.mode, note.step)

@@ -14,9 +14,9 @@ from otel_ml.collections import CollectionKeys, as_mode
 from otel_ml.recording.catalog import Catalog, Use
 from otel_ml.recording.measuring import Due, reductions
 from otel_ml.recording.options import Options
-from otel_ml.store import share
+from otel_ml.store import layout, share
 from otel_ml.store.notes import DROPPED, Note
-from otel_ml.store.table import StepBlock
+from otel_ml.store.table import StepBlock, encode
 from otel_ml.telemetry.outbox import Outbox
 from otel_ml.telemetry.step import LOSS, Step
 
@@ -40,10 +40,18 @@ class Folder:
         self.worker = self.writer.member.worker
         self.written = False
         self._catalog = catalog
+        self._undecided = b""
 
     def append(self, block: StepBlock) -> None:
         rows = len(block.steps)
         self.outbox.put(partial(self._append, block), items=rows, size=(rows + 1) * _RECORD_BYTES)
+
+    def write_undecided(self, blocks: Sequence[StepBlock]) -> None:
+        """They take the place of the last ones, and count for nothing if they are lost."""
+        if (data := b"".join(map(encode, blocks))) != self._undecided:
+            self._undecided = data
+            name = layout.undecided_file(self.worker)
+            self.outbox.put(partial(self.writer.write_file, name, data), items=0, size=len(data))
 
     def append_notes(self, notes: Sequence[Note]) -> None:
         write = partial(self.writer.append_notes, notes)
@@ -111,6 +119,7 @@ class Folder:
             if counts := dropped():
                 self.writer.append_notes([Note(DROPPED, None, None, time.time_ns(), counts)])
 
+        self.write_undecided([])
         self.outbox.put(note_losses, items=0)
         if moving := self.outbox.wait_while_it_moves(PATIENCE):
             self.outbox.put(self._end, items=0)

@@ -268,14 +268,6 @@ class Loop(Places):
         elif self.habits.by_hand:
             self._emit_pending()
 
-    def release_done(self) -> None:
-        """From another thread, while ours is stuck on its next batch: the step before that is over."""
-        done = self.done
-        if done is not None and self.waits_for == DATA and not (done.late or self.habits.may_take_turns):
-            if self.waits_on is not None and self.waits_on is done.source:
-                done.end = max(done.end, self.waits_since)
-            self._emit_done()
-
     def hand_over(self, mode: str) -> Pass | None:
         """A step is being marked by hand. Returns what led up to it since the last, for it to take in."""
         lead = [self._between] if self._between is not None else []

@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from otel_ml.recording import undecided
 from otel_ml.recording.deferral import Deferral
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Habits
 from otel_ml.recording.recorder import Activity, Recorder
 from otel_ml.telemetry.stamps import OTHER, PHASE_NAMES
+from otel_ml.telemetry.step import Step
 
 
 class _EndsDeferral:
@@ -59,6 +61,9 @@ class Loops:
         for deferral in list(self._deferrals.values()):
             if deferral.calls:
                 deferral.catch_up()
+
+    def undecided(self) -> list[Step]:
+        return undecided.in_loops(self._recorder, list(self._all.values()))
 
     def activity(self) -> Activity | None:
         self.catch_up()

@@ -40,6 +40,8 @@ from otel_ml.telemetry.views import Views
 if TYPE_CHECKING:
     from otel_ml.recording.recorder import Activity, Recorder
 
+_TRIAL_CALLS = 8
+
 
 class Pipeline:
     """Not thread-safe: the recorder lets one thread in at a time."""
@@ -95,6 +97,17 @@ class Pipeline:
                 self._hyperparameters = dict(hyperparameters)
                 self.folder.write_hyperparameters(hyperparameters)
         self.destinations.publish((self.budget.summaries if summarised else self.budget.points).charge)
+
+    def file_undecided(self, steps: Sequence[Step]) -> None:
+        """Copies, which go to the run folder alone. A trial call or two does not make one."""
+        if self.folder is None or not (self._recorded or len(steps) > _TRIAL_CALLS):
+            return
+        by_mode: dict[str, list[Step]] = {}
+        for step in steps:
+            settle(step, self.catalog)
+            by_mode.setdefault(step.mode, []).append(step)
+        blocks = [tabulate(mode, list(map(pack, own)), own, self._epoch) for mode, own in by_mode.items()]
+        self.folder.write_undecided(blocks)
 
     def begin(self) -> None:
         """There is something to record."""

@@ -13,7 +13,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from otel_ml.recording.passes import Habits, Model, Pass, Source
-from otel_ml.telemetry.stamps import OPTIMIZER
+from otel_ml.telemetry.stamps import BACKWARD, FORWARD, OPTIMIZER
 from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN, Step
 
 if TYPE_CHECKING:
@@ -55,6 +55,16 @@ class Places:
         if self.open_phases:
             return self.open_phases[-1][0]
         return self.waits_for or (OPTIMIZER if self.updating else None)
+
+    @property
+    def is_in_a_call(self) -> bool:
+        """Of a model or of `backward`, which the latest pass has yet to be stamped with."""
+        return self.waits_for in (FORWARD, BACKWARD)
+
+    @property
+    def held(self) -> list[Pass]:
+        """A copy, for another thread."""
+        return self._held[:]
 
     @property
     def last_end(self) -> int:

@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from otel_ml._faults import contain
+from otel_ml._faults import contain, let_through
+from otel_ml._threads import Background
 from otel_ml.recording.components.ledger import Ledger
 from otel_ml.recording.halting import Halt
 from otel_ml.recording.lane import RUN, Lane
 from otel_ml.recording.options import Options
 from otel_ml.recording.signals import postponed
 from otel_ml.recording.stacks import Sites
+from otel_ml.recording.undecided import copy_of
 from otel_ml.recording.waits import Waits
 from otel_ml.telemetry.rows import pack
 from otel_ml.telemetry.stamps import now
@@ -34,6 +36,7 @@ Found = tuple[str, Any, tuple["Use", ...]]
 
 BATCH = 4096
 TICK_SECONDS = 4.0  # How long a finished step can stay unwritten.
+UNDECIDED_SECONDS = 0.25  # And before that, one that is undecided. Most are decided much sooner.
 MAX_WAITING = 256  # Steps that an accelerator may lag behind before we wait for it.
 
 
@@ -57,6 +60,9 @@ class Program(Protocol):
 
     def catch_up(self) -> None:
         """Hand over the steps whose telling was put off."""
+
+    def undecided(self) -> list[Step]:
+        """Copies of the steps that are over, and wait for what comes next."""
 
     def settle_loop(self) -> None:
         """The calling thread's loop is over."""
@@ -238,13 +244,17 @@ class Recorder:
 
                 self.nesting = Nesting(self)
 
-    def tick(self) -> None:
-        """Process what has finished, and send what is due."""
+    def tick(self, *, urgent: bool = False) -> None:
+        """Process what has finished, and send what is due. It is `urgent` if no other may follow."""
         with self.lock:
             if not self._stopped.is_set():
                 self.look_for_providers()
                 self.program.catch_up()
+                undecided = [*map(copy_of, self._waiting.copy()), *self.program.undecided()]
                 self.drain()
+                due = now() - UNDECIDED_SECONDS * 1e9
+                overdue = urgent or any(step.end < due for step in undecided)
+                self.pipeline.file_undecided(undecided if overdue else ())
                 self.pipeline.send()
 
     def catch_up(self, final: bool) -> None:
@@ -302,7 +312,8 @@ class Recorder:
         try:
             with self.lock:
                 return self._pipeline or self._start()
-        except Exception:
+        except Exception as error:
+            let_through(error)
             self.on_failure()  # Or every step would try again.
             raise
 
@@ -317,7 +328,7 @@ class Recorder:
         for mode, number in self._resumed.items():
             self.skip_to(mode, number)
         self.look_for_providers()
-        ticker = threading.Thread(target=self._tick, args=(pipeline,), name="otel-ml ticker", daemon=True)
+        ticker = Background("otel-ml ticker", self._tick, pipeline)
         with suppress(RuntimeError):  # No thread can start while the interpreter exits.
             ticker.start()
             self._ticker = ticker

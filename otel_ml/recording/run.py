@@ -6,7 +6,7 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-from otel_ml._faults import warn_once
+from otel_ml._faults import let_through, warn_once
 from otel_ml.collections import Collection
 from otel_ml.recording import active
 from otel_ml.recording.components.steps import adopt
@@ -215,6 +215,7 @@ class Run:
                 if not read_jax_scalar(step, name, value):
                     step.save(name, _as_float(value))
         except Exception as error:  # The value is the user's, and so are the ways in which it can fail.
+            let_through(error)
             warn_once(("scalar", name), f"the scalar {name!r} is not recorded: {error}")
 
     def save_tensor(self, name: str, array: Any, collection: Collection | str | None) -> None:
@@ -303,6 +304,9 @@ class Run:
 
     def catch_up(self) -> None:
         self.loops.catch_up()
+
+    def undecided(self) -> list[Step]:
+        return self.loops.undecided()
 
     def _likely_frameworks(self) -> tuple[str, ...]:
         """One often imports another without using it."""

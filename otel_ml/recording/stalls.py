@@ -118,7 +118,7 @@ class Stalls:
             if not (excuse or pause.warned) and (waiting is False or pause.seconds >= limit * WORKING):
                 pause.warned = True
                 self._warn(pause.told)
-            self._flight.stalled(pause.told, at)
+            self._flight.stalled(pause.told)
 
     def _excuse(self, at: Position, stack: Stack, *, first: bool, busy: bool, waiting: bool) -> str | None:
         sites = self._recorder.sites

@@ -48,6 +48,10 @@ def hyperparameters_file(worker: str) -> str:
     return f"{WORKERS}/{worker}/hyperparameters.json"
 
 
+def undecided_file(worker: str) -> str:
+    return f"{WORKERS}/{worker}/undecided.bin"
+
+
 def segment_file(worker: str, stream: str, number: int) -> str:
     return f"{WORKERS}/{worker}/{stream}-{number:06}.{STREAM_SUFFIXES[stream]}"
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from otel_ml.store import frames, layout
 from otel_ml.store.errors import DamagedData
-from otel_ml.store.limits import MAX_JSON_BYTES, load_json
+from otel_ml.store.limits import MAX_FRAME_BYTES, MAX_JSON_BYTES, load_json
 from otel_ml.store.watch import DAMAGE, Listing, Source
 from otel_ml.store.window import Window
 
@@ -26,6 +26,7 @@ class Streams:
         self._segments: dict[tuple[str, str], dict[str, int]] = {}
         self.workers: list[str] = []
         self.hyperparameter_files: list[str] = []
+        self._undecided: dict[str, str] = {}  # The files that have any such steps, by worker.
         self.generation = 0  # Rises with each look.
 
     def refresh(self, force: bool = False) -> Streams:
@@ -35,6 +36,18 @@ class Streams:
     def segments(self, worker: str, stream: str) -> dict[str, int]:
         """The size of each, by its name."""
         return self._segments.get((worker, stream), {})
+
+    def undecided(self, worker: str) -> Iterator[tuple[str, frames.Frame]]:
+        """The file is replaced rather than added to, so it is read in one go."""
+        if (name := self._undecided.get(worker)) is not None:
+            damaged = partial(self.source.damaged, name)
+            try:
+                data = self.source.folder.read(name, MAX_FRAME_BYTES)
+            except DAMAGE as error:
+                damaged(error)
+                return
+            found = frames.Scanner().read(Window(self.source.folder, name, len(data), data), damaged)
+            yield from ((name, frame) for frame in found if frame.kind == frames.STEPS)
 
     def documents(
         self, worker: str, stream: str, on_read: Callable[[int], object] = int
@@ -72,6 +85,11 @@ class Streams:
         self.hyperparameter_files = [
             name for name in names if name.removeprefix(f"{layout.WORKERS}/") in files
         ]
+        self._undecided = {
+            worker: name
+            for worker, name in zip(self.workers, map(layout.undecided_file, spelled), strict=True)
+            if files.get(name.removeprefix(f"{layout.WORKERS}/"))
+        }
         self.generation += 1
 
 

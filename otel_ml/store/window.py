@@ -8,11 +8,11 @@ _SIZE = 1 << 20
 
 
 class Window:
-    """The first `size` bytes of a file."""
+    """The first `size` bytes of a file, whose `start` may have been read already."""
 
-    def __init__(self, folder: Folder, name: str, size: int) -> None:
+    def __init__(self, folder: Folder, name: str, size: int, start: bytes = b"") -> None:
         self._folder, self._name, self.size = folder, name, size
-        self._start, self._data = 0, b""
+        self._start, self._data = 0, start
 
     def read(self, start: int, length: int) -> bytes:
         """Fewer bytes come back only at the end of the file."""
