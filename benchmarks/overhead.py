@@ -1,80 +1,71 @@
-"""The CPU that the variable adds to an unchanged PyTorch script, beside two peers and two controls. Linux."""
+"""The CPU that otel-ml and its peers add to three PyTorch programs, beside two controls. Linux.
+
+Prints a Markdown table of all that the results file holds, and exits with 1 if that misses a target or loses
+to a peer. A measurement replaces its cell in the file, so the table can be filled in several sittings, and
+by two commands at once with a `--core` each. The peers are installed in `.venv-peers` when first needed.
+"""
 
 import argparse
-import statistics
-import tempfile
-import time
-from functools import partial
+import os
+import subprocess
+import sys
 from pathlib import Path
 
-from collector import live_backends
-from paired import added_percent
-from transformer import WARM_UP
+from side_by_side import results
+from side_by_side.environments import ROOT, python_of
+from side_by_side.measuring import measure
+from side_by_side.plan import PROGRAMS, ROWS, cell, steps_in
 
-import otel_ml
-
-PROGRAM = Path(__file__).with_name("transformer.py")
-OURS, LIVE = "otel-ml, defaults (target 1%)", "otel-ml to a Collector (target 1%)"
-ON = {"OTEL_ML_ENABLED": "true", "OTEL_ML_QUIET": "true"}
-ROWS = {
-    "control: the same program": "nothing",
-    "control: 500 µs planted": "planted",
-    OURS: "nothing",
-    LIVE: "nothing",
-    "five OpenTelemetry spans by hand": "spans",
-    "TensorBoard": "tensorboard",
-}
+KINDS = sorted({row.kind for row in ROWS.values()})
 
 
-def compare(options, tool, swap, variables):
-    program = [PROGRAM, options.steps, options.length]
-    return added_percent(([*program, "nothing"], {}), ([*program, tool], variables), swap)
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "--only", nargs="*", choices=[*ROWS, *KINDS], default=KINDS, help="rows, or kinds of row; may be none"
+    )
+    add("--program", nargs="+", choices=PROGRAMS, default=PROGRAMS)
+    add("--core", type=int, default=max(os.sched_getaffinity(0)), help="on which everything runs")
+    add("--pairs", type=int, help="in place of each row's own number")
+    add("--seconds", type=float, help="of steps on each side of a pair, in place of each row's own")
+    add("--results", type=Path, default=ROOT / "otel-ml-runs/overhead.json")
+    add("--plot", type=Path, help="an image to draw the results in")
+    return parser.parse_args()
 
 
-def check(folder, steps):
-    """No target is met by recording less."""
-    run = otel_ml.open_run(folder)
-    assert len(run.scalars("loss")[0]) == WARM_UP + steps
-    assert set(run.step_table().phases) == {"data", "forward", "backward", "optimizer", "other"}
-    assert len(run.tensor_names(collection="gradients")) == 51
-    return run.tensor("gradient/Transformer_head.weight").steps()
-
-
-def to_folder(measure, steps):
-    with tempfile.TemporaryDirectory() as folder:
-        return measure(ON | {"OTEL_ML_OUT_DIR": folder}), f"  summarised {check(folder, steps)}"
-
-
-def to_collector(measure, steps):
-    with live_backends() as (endpoint, prometheus):
-        result = measure(ON | {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint})
-        time.sleep(1)  # For the Collector to pass the last request on.
-        assert prometheus.value("sum(ml_step_duration_seconds_count)") == WARM_UP + steps
-        assert prometheus.value("count(ml_tensor_gradients)") == 51
-    return result, ""
+def fill(row, program, options):
+    planned, pairs = cell(row, program), []
+    steps = steps_in(options.seconds or planned.seconds, program)
+    for pair in range(options.pairs or planned.pairs):
+        pairs.append(measure(row, program, steps, swap=pair % 2))
+        told = "  ".join(f"{key} {value:.4g}" for key, value in pairs[-1].items())
+        print(f"{row:12}{program:12}{steps:6} steps  {told}", file=sys.stderr)
+    results.save(options.results, row, program, {"steps": steps, "pairs": pairs})
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--length", type=int, default=16, help="of a sequence, which sets a step's length")
-    parser.add_argument("--only", default="", help="run the rows whose names hold this")
-    options = parser.parse_args()
-    print(f"{'added CPU':36}{'median':>8}{'step':>9}  each pair of {options.steps} steps")
-    for row, tool in ROWS.items():
-        if options.only not in row:
-            continue
-        results = []
-        for pair in range(options.pairs):
-            measure = partial(compare, options, tool, pair % 2)
-            record = {OURS: to_folder, LIVE: to_collector}.get(row)
-            result, note = record(measure, options.steps) if record else (measure({}), "")
-            results.append(result)
-        added, seconds = zip(*results, strict=True)
-        step = statistics.median(seconds) / options.steps * 1e3
-        pairs = " ".join(f"{percent:+.2f}" for percent in sorted(added))
-        print(f"{row:36}{statistics.median(added):+7.2f}%{step:6.1f} ms  {pairs}{note}", flush=True)
+    options = parse()
+    os.sched_setaffinity(0, {options.core})
+    for name in [name for name in os.environ if name.startswith("OTEL_")]:
+        del os.environ[name]  # Every tool has its defaults, and sends nowhere that this shell names.
+    for program in options.program:
+        for name, row in ROWS.items():
+            if name in options.only or row.kind in options.only:
+                fill(name, program, options)
+
+    found = results.load(options.results)
+    print(results.table(found))
+    if options.plot:
+        plot = [
+            python_of("all"),
+            "-m",
+            "side_by_side.plot",
+            options.results.resolve(),
+            options.plot.resolve(),
+        ]
+        subprocess.run(plot, cwd=ROOT / "benchmarks", check=True)
+    sys.exit(any(miss for row in ROWS for name in PROGRAMS for miss in results.misses(found, row, name)))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ STEADY = {
     "MALLOC_TOP_PAD_": str(2**26),
     "PYTHONHASHSEED": "0",
     "OMP_NUM_THREADS": "1",
+    "PYTHONDONTWRITEBYTECODE": "",  # Or a late import would be compiled anew in every run.
 }
 
 
@@ -41,21 +42,27 @@ def keep_out_of_step(pair):
                 process.send_signal(signal.SIGCONT)
 
 
-def added_percent(base, other, swap):
+def added_percent(base, other, swap, python=sys.executable):
     """`base` and `other` are each a script's arguments and its extra variables."""
     core = max(os.sched_getaffinity(0))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     pair = [
-        subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | STEADY | variables, **pipes)
+        subprocess.Popen([python, *map(str, arguments)], env=os.environ | STEADY | variables, **pipes)
         for arguments, variables in (base, other)
     ]
     for process in pair:
         if process.stdout.readline().strip() != "ready":
+            for each in pair:
+                each.kill()
             raise SystemExit(f"{process.args} did not print 'ready'")
         for thread in os.listdir(f"/proc/{process.pid}/task"):
             os.sched_setaffinity(int(thread), {core})
     for process in reversed(pair) if swap else pair:
         print(file=process.stdin, flush=True)
     keep_out_of_step(pair)
-    base_seconds, other_seconds = (float(process.communicate()[0].split()[-1]) for process in pair)
+    outputs = [process.communicate()[0] for process in pair]
+    for process in pair:
+        if process.returncode:
+            raise SystemExit(f"{process.args} failed")
+    base_seconds, other_seconds = (float(output.split()[-1]) for output in outputs)
     return 100 * (other_seconds / base_seconds - 1), base_seconds

@@ -6,12 +6,15 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 
 
 class EncodeAndDiscard(SpanExporter):
+    count = 0
+
     def export(self, spans):
+        self.count += len(spans)
         encode_spans(spans).SerializeToString()
         return SpanExportResult.SUCCESS
 
 
-def stock_provider():
+def stock_provider(exporter=None):
     provider = TracerProvider()
-    provider.add_span_processor(BatchSpanProcessor(EncodeAndDiscard(), max_queue_size=16_384))
+    provider.add_span_processor(BatchSpanProcessor(exporter or EncodeAndDiscard(), max_queue_size=16_384))
     return provider

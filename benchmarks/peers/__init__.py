@@ -1,13 +1,24 @@
 """The tools that `overhead.py` sets beside otel-ml, a file for each, and the two controls."""
 
+import sys
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 WARM_UP = 3  # Steps before the clock starts.
 HISTOGRAM_INTERVAL = 100
 PHASES = ("data", "forward", "backward", "optimizer")
 _NO_MARK = nullcontext()
+
+
+def is_due(step):
+    return step % HISTOGRAM_INTERVAL == 0
+
+
+def children_cpu():
+    import psutil
+
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
 
 
 class Tool:
@@ -31,6 +42,15 @@ class Tool:
     def log(self, step, loss):
         pass
 
+    def tensors(self, step):
+        """The weights and gradients, by name, if their histograms are due."""
+        for name, parameter in self.model.named_parameters() if is_due(step) else ():
+            yield f"weight/{name}", parameter.detach()
+            yield f"gradient/{name}", parameter.grad
+
+    def histograms_in(self, steps):
+        return 2 * len(list(self.model.parameters())) * sum(map(is_due, range(steps)))
+
     def flush(self):
         """Finish all the work that has been put off."""
 
@@ -40,6 +60,23 @@ class Tool:
 
     def check(self, steps):
         """After the exit, read back what was recorded."""
+
+
+class Logger(Tool):
+    """For a tool that only takes values: the program times its phases, and hands them over with the loss."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.seconds = {}
+
+    @contextmanager
+    def phase(self, name):
+        start = time.perf_counter()
+        yield
+        self.seconds[name] = time.perf_counter() - start
+
+    def scalars(self, loss):
+        return self.seconds | {"loss": loss.item()}
 
 
 class Planted(Tool):
@@ -56,4 +93,8 @@ class Planted(Tool):
 
 def tool_named(name):
     """A peer is imported only by the program that uses it."""
-    return {"nothing": Tool, "planted": Planted}.get(name) or import_module(f"peers.{name}").Peer
+    if control := {"nothing": Tool, "planted": Planted}.get(name):
+        return control
+    # As in a PyTorch user's environment. TensorBoard and smdebug would import these if they could.
+    sys.modules.update(tensorflow=None, xgboost=None)
+    return import_module(f"peers.{name}").Peer
