@@ -4,6 +4,7 @@ They do not know of otel-ml. A tool from `peers/` adds its calls, or a known cos
 """
 
 import argparse
+import gc
 import itertools
 import sys
 import time
@@ -57,6 +58,7 @@ def main():
         for step in range(WARM_UP + options.steps):
             if step == WARM_UP:
                 tool.flush()
+                gc.collect()  # Or the one that the imports leave nearly due may fall to one side only.
                 print("ready", flush=True)
                 sys.stdin.readline()
                 start = cpu_seconds(tool)

@@ -14,7 +14,7 @@ TENSORS = ("weights", "biases", "gradients")
 
 def values(folder):
     for path in folder.rglob("*.tfevents*"):
-        for _, summary in EventFileReader(str(path)).read_summaries():
+        for _, summary in EventFileReader(str(path)).read_summaries(check=False):
             yield from summary.value
 
 
