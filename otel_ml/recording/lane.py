@@ -81,6 +81,12 @@ class Lane:
         step.due = self.due(number)
         return bool(step.due)
 
+    def take_numbers(self, count: int) -> list[int]:
+        """For steps that were known not to be due."""
+        numbers = list(itertools.islice(iter(self._take_number, None), count))
+        self.upcoming = numbers[-1] + 1
+        return numbers
+
     def look_ahead(self) -> None:
         first = self.upcoming
         self.quiet_until = min(

@@ -20,7 +20,7 @@ from otel_ml.recording.signals import postponed
 from otel_ml.recording.stacks import Sites
 from otel_ml.recording.undecided import copy_of
 from otel_ml.recording.waits import Waits
-from otel_ml.telemetry.rows import pack
+from otel_ml.telemetry.rows import Alike, pack, pack_alike, unpack
 from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import TRAIN, Afterthought, Reading, Step
 
@@ -193,6 +193,21 @@ class Recorder:
         finished = self.lanes[step.mode].finished
         finished.append(pack(step))
         if len(finished) >= BATCH:
+            self.drain()
+
+    def finish_alike(self, mode: str, steps: Alike) -> None:
+        """Number and finish one or more steps that ran before their lane's `quiet_until`."""
+        lane = self.lanes[mode]
+        numbers = lane.take_numbers(len(steps.starts))
+        if self.waits.ended or self._waiting or self.halt.armed:
+            for row in pack_alike(steps, numbers, numbers):
+                self.finish(unpack(row, mode))
+            return
+        global_numbers = list(itertools.islice(iter(self._take_global_number, None), len(numbers)))
+        rows = pack_alike(steps, numbers, global_numbers)
+        self.last = unpack(rows[-1], mode)
+        lane.finished += rows
+        if len(lane.finished) >= BATCH:
             self.drain()
 
     def _finish_notable(self, step: Step) -> None:

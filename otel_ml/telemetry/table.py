@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise, repeat
 
 import numpy as np
 import numpy.typing as npt
 
 from otel_ml.collections import as_mode
 from otel_ml.store.table import FAILED, SKIPPED, StepBlock
-from otel_ml.telemetry.rows import HEAD
+from otel_ml.telemetry.rows import HEAD, SCALAR_NAMES
 from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, intervals, totals
 from otel_ml.telemetry.step import Step
 
 Column = npt.NDArray[np.int64]
+Series = tuple[Column, npt.NDArray[np.float64]]
 _ABSENT = -1
 _MAX_PATTERNS, _WORTH_A_MATRIX = 8, 8
 
 
 def tabulate(mode: str, rows: Sequence[bytes], notable: Sequence[Step], epoch: int) -> StepBlock:
-    """`notable` are afterthoughts, and steps with more than times. `epoch` turns a stamp into Unix time."""
+    """`notable` are afterthoughts, and steps with more than a row. `epoch` makes a stamp Unix time."""
     flat = np.frombuffer(b"".join(rows), np.int64)
     lengths = np.fromiter(map(len, rows), np.int64, len(rows)) // 8
     offsets = np.cumsum(lengths) - lengths
-    numbers, global_numbers, starts, ends = (flat[offsets + index] for index in range(HEAD))
+    numbers, global_numbers, starts, ends, kinds = (flat[offsets + index] for index in range(HEAD))
     by_code = _phase_columns(flat, offsets, lengths)
     durations = ends - starts - np.maximum(by_code.pop(PAUSE, 0), 0)
 
@@ -51,7 +52,7 @@ def tabulate(mode: str, rows: Sequence[bytes], notable: Sequence[Step], epoch: i
         durations=durations,
         flags=flags,
         phases=phases,
-        scalars=_scalar_columns(notable),
+        scalars=_merged(_of_rows(flat, offsets + lengths, numbers, kinds), _of_steps(notable)),
     )
 
 
@@ -68,23 +69,25 @@ def _phase_columns(flat: Column, offsets: Column, lengths: Column) -> dict[int, 
     columns: defaultdict[int, Column] = defaultdict(lambda: np.full(len(offsets), _ABSENT, np.int64))
 
     def values(row: int) -> list[int]:
-        return flat[offsets[row] : offsets[row] + lengths[row]].tolist()  # type: ignore[no-any-return]
+        """Up to its scalars."""
+        whole: list[int] = flat[offsets[row] : offsets[row] + lengths[row]].tolist()
+        return whole[: len(whole) - len(SCALAR_NAMES[whole[HEAD - 1]])]
 
     left = lengths > HEAD
     for attempt in range(_MAX_PATTERNS):
         candidates = np.flatnonzero(left)
         if len(candidates) < _WORTH_A_MATRIX:
             break
-        pattern = values(candidates[len(candidates) * (attempt + 1) // (_MAX_PATTERNS + 1)])
-        alike = left & (lengths == len(pattern))
-        matrix = (flat if alike.all() else flat[np.repeat(alike, lengths)]).reshape(-1, len(pattern))
-        fits, lasted = _follow(matrix.T, pattern)
+        sample = candidates[len(candidates) * (attempt + 1) // (_MAX_PATTERNS + 1)]
+        alike = left & (lengths == lengths[sample])
+        matrix = (flat if alike.all() else flat[np.repeat(alike, lengths)]).reshape(-1, lengths[sample])
+        fits, lasted = _follow(matrix.T, values(sample))
         rows = np.flatnonzero(alike)[fits]
         left[rows] = False
         for code, column in lasted.items():
             columns[code][rows] = column[fits]
     for row in np.flatnonzero(left).tolist():
-        _, _, start, end, *stamps = values(row)
+        _, _, start, end, _, *stamps = values(row)
         for code, total in totals(intervals(stamps, start, end)).items():
             columns[code][row] = total
     return dict(columns)
@@ -92,7 +95,7 @@ def _phase_columns(flat: Column, offsets: Column, lengths: Column) -> dict[int, 
 
 def _follow(fields: Column, pattern: list[int]) -> tuple[npt.NDArray[np.bool_], dict[int, Column]]:
     """Which rows have the pattern's stamps, with their times in its order; and how long each phase took."""
-    fits = np.ones(fields.shape[1], bool)
+    fits = fields[HEAD - 1] == pattern[HEAD - 1]
     for index in range(HEAD, len(pattern), 2):
         fits &= fields[index] == pattern[index]
     timed = [2, 3, *range(HEAD + 1, len(pattern), 2)]
@@ -116,7 +119,26 @@ def _follow(fields: Column, pattern: list[int]) -> tuple[npt.NDArray[np.bool_], 
     }
 
 
-def _scalar_columns(steps: Sequence[Step]) -> dict[str, tuple[Column, npt.NDArray[np.float64]]]:
+def _of_rows(flat: Column, ends: Column, numbers: Column, kinds: Column) -> Iterator[tuple[str, Series]]:
+    for kind in np.flatnonzero(np.bincount(kinds)).tolist():
+        if names := SCALAR_NAMES[kind]:
+            own = kinds == kind
+            values = flat.view(np.float64)[np.arange(-len(names), 0)[:, None] + ends[own]]
+            yield from zip(names, zip(repeat(numbers[own]), values), strict=True)
+
+
+def _merged(of_rows: Iterable[tuple[str, Series]], found: dict[str, Series]) -> dict[str, Series]:
+    """In the order of their steps. What was saved after a step comes after the step's own."""
+    for name, series in of_rows:
+        if name in found:
+            numbers, values = map(np.concatenate, zip(series, found[name], strict=True))
+            order = numbers.argsort(kind="stable")
+            series = numbers[order], values[order]
+        found[name] = series
+    return found
+
+
+def _of_steps(steps: Sequence[Step]) -> dict[str, Series]:
     gathered: dict[str, tuple[list[int], list[float]]] = {}
     for step in steps:
         for name, value in step.scalars.items():

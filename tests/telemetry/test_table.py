@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from otel_ml.telemetry import stamps
 from otel_ml.telemetry.instruments import DURATION_BOUNDS
-from otel_ml.telemetry.rows import pack
-from otel_ml.telemetry.step import Step
+from otel_ml.telemetry.rows import Alike, pack, pack_alike, unpack
+from otel_ml.telemetry.step import Afterthought, Step
 from otel_ml.telemetry.table import tabulate
 
 CODES = [stamps.PAUSE, stamps.FORWARD, stamps.BACKWARD, stamps.code_of("forward"), stamps.code_of("mine")]
@@ -69,3 +69,21 @@ def test_duration_buckets_tell_short_from_long():
         < max(np.divide(DURATION_BOUNDS[1:], DURATION_BOUNDS[:-1]))
         < 1.67
     )
+
+
+def test_rows_carry_scalars_and_join_those_of_other_steps():
+    starts = range(0, 2000, 100)
+    forward = stamps.FORWARD, starts, [at + 30 for at in starts]
+    steps = Alike(
+        starts, [at + 100 for at in starts], [forward], {"loss": np.arange(20) / 2, "lr": [0.1] * 20}
+    )
+    rows = pack_alike(steps, [*range(10), *range(11, 21)], range(20))
+    middle, later = step_of([]), Afterthought(0, unpack(rows[3], "train"))
+    middle.number, middle.scalars, later.scalars = 10, {"loss": -1.0}, {"loss": -2.0}
+    block = tabulate("train", [*rows[:10], pack(middle), *rows[10:]], [later, middle], 0)
+    assert block.phases["forward"].tolist() == [30] * 10 + [-1] + [30] * 10
+    assert block.scalars["loss"][0].tolist() == [*range(4), *range(3, 21)]
+    assert block.scalars["loss"][1][[3, 4, 11, 21]].tolist() == [1.5, -2, -1, 9.5]
+    assert block.scalars["lr"][1].tolist() == [0.1] * 20
+    step = unpack(rows[-1], "train")
+    assert (step.stamps, step.scalars) == ([2, 1900, ~2, 1930], {"loss": 9.5, "lr": 0.1})
