@@ -10,6 +10,7 @@ import torch
 
 from otel_ml.tensors import _torch_private as private
 from otel_ml.tensors._torch_spans import PLAIN_TYPES, span_of
+from otel_ml.tensors._torch_streams import capturing
 from otel_ml.tensors._values import memory_order, pieces, unbroadcast
 
 _DEVICES_WITH_MEMORY = ("cpu", "cuda", "mps", "xpu")  # A lazy device, such as XLA, shows no storage.
@@ -34,8 +35,8 @@ class Stored(NamedTuple):
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that holds this process's values, or None if there are none."""
-    if span_of(tensor):
-        return tensor
+    if _is_ordinary(tensor):
+        return None if capturing(tensor.device) else tensor
     with private.untraced():
         local = _local(tensor)
         if not has_data(local):
@@ -44,13 +45,19 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def has_data(tensor: torch.Tensor) -> bool:
-    if span_of(tensor):
-        return True
+    if _is_ordinary(tensor):
+        return not capturing(tensor.device)
     with private.untraced():
         tensor = _local(tensor)
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or private.is_fake(tensor):
             return False
-        return not _is_freed(tensor)
+        return not (_is_freed(tensor) or capturing(tensor.device))
+
+
+def needs_copy(tensor: torch.Tensor) -> bool:
+    """Whether its values may have to be worked out in full, to be taken apart."""
+    tensor = _local(tensor)
+    return _is_wrapper(tensor) or tensor.layout != torch.strided or _is_sub_byte(tensor)
 
 
 def is_shard(tensor: Any) -> bool:
@@ -60,7 +67,7 @@ def is_shard(tensor: Any) -> bool:
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    if span_of(tensor) and not private.is_tracing():
+    if _is_ordinary(tensor) and not private.is_tracing():
         return tuple(tensor.shape)
     if torch.nn.parameter.is_lazy(tensor):
         return (0,)
@@ -103,6 +110,20 @@ def check_dtype(tensor: torch.Tensor) -> None:
     is_narrow = name.removeprefix("u") in {f"int{bits}" for bits in range(1, 8)}
     if is_narrow or name.startswith(("bits", "float4")):
         raise TypeError(f"expected an array of numbers, not {type(tensor).__name__} of {tensor.dtype}")
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """A quick test that nearly all of a model's tensors pass: it is plain, and lies in its own memory."""
+    if type(tensor) not in PLAIN_TYPES or tensor.is_cpu:
+        return span_of(tensor) is not None
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    try:
+        storage = tensor.untyped_storage()
+        start, end = storage.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    except RuntimeError:  # The wrappers of `vmap` and `grad` have no storage.
+        return False
+    return bool(start) and end <= start + storage.nbytes() and tensor.is_contiguous()
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The path for accelerators, run on CPU tensors."""
 
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from otel_ml.tensors import _torch_device, _torch_private, summarize, summarize_later
+from otel_ml.tensors import _torch_device, _torch_packs, _torch_private, summarize, summarize_later
 from tests.tensors.reference import check
 from tests.tensors.test_kernels import around_bounds
-from tests.tensors.test_torch import KINDS, build, sample
+from tests.tensors.test_torch import KINDS, Wrapper, build, sample
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -21,11 +22,12 @@ class Operations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.functions, self.dtypes, self.largest = set(), set(), 0
+        self.functions, self.dtypes, self.largest, self.launches = set(), set(), 0, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         self.functions.add(function)
+        self.launches += not function.is_view
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
             self.dtypes.add(tensor.dtype)
             if not function.is_view and tensor.layout == torch.strided:
@@ -74,9 +76,62 @@ def test_results_come_in_one_transfer_behind_one_event(monkeypatch):
     pending = summarize_later([torch.full((3,), 1.0), [2], torch.tensor([3]), torch.empty(0)])
     assert not pending.ready()
     state.done = True
-    assert pending.ready() and log == [{"non_blocking": True}, "record"]
+    assert pending.ready() and log == [{"non_blocking": True, "copy": True}, "record"]
     assert [summary.count and summary.max for summary in pending.result()] == [1, 2, 3, 0]
-    assert pending.result()[0].count == 3 and log[2:] == ["wait"]
+    assert pending.result()[0].count == 3 and not log[2:]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_launches_do_not_grow_with_the_number_of_tensors(operations, dtype):
+    values, launches = sample(20_011).to(dtype), []
+    for number in (3, 30, 300):
+        tensors, operations.launches = [each.clone() for each in values.tensor_split(number)], 0
+        with operations:
+            summarize_later(tensors)
+        launches.append(operations.launches)
+    assert launches[0] == launches[1] == launches[2] < 100
+
+
+@pytest.mark.parametrize("pack_size", [50, 700, 10**6])
+@pytest.mark.parametrize("wide", [True, False])
+def test_tensors_that_share_a_pack_keep_their_own_values(monkeypatch, pack_size, wide):
+    monkeypatch.setattr(_torch_packs, "PACK_SIZE", pack_size)
+    monkeypatch.setattr(_torch_device, "has_float64", lambda device: wide)
+    odd = torch.tensor([torch.nan, 0, torch.inf, -2, torch.nan])
+    tensors = [sample(999) + 1e4, odd, torch.empty(0), sample(3, 7).t() * 1e-30, odd[:1], sample(1) * 1e30]
+    tensors += [
+        odd.half(),
+        sample(60).half(),
+        torch.arange(9),
+        torch.zeros(0).long(),
+        torch.arange(70) - 2**40,
+    ]
+    for summary, tensor in zip(summarize_later(tensors).result(), tensors, strict=True):
+        check(summary, tensor, tolerance=1e-11 if wide else 1e-5)
+
+
+def test_values_that_must_be_worked_out_are_not_all_held_at_once(monkeypatch):
+    copies, held = [], []
+
+    def dequantize(tensor):
+        held.append(sum(each() is not None for each in copies))
+        copy = tensor.inner.clone()
+        copies.append(weakref.ref(copy.untyped_storage()))
+        return copy
+
+    monkeypatch.setattr(Wrapper, "dequantize", dequantize, raising=False)
+    for summary in summarize_later([Wrapper(sample()) for _ in range(5)]).result():
+        check(summary, sample())
+    assert len(held) == 5 and max(held) <= 1
+
+
+def test_nothing_is_queued_while_a_graph_is_captured(monkeypatch, operations):
+    monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
+    tensors = [sample(), sample()[:, 1], sample().long()]
+    with operations:
+        pending = summarize_later(tensors)
+    assert pending.ready() and [each.count for each in pending.result()] == [0, 0, 0]
+    assert operations.functions <= {torch.ops.aten.empty.memory_format}
 
 
 def test_a_device_without_events(monkeypatch):
@@ -94,7 +149,7 @@ def test_a_tensor_may_change_once_it_is_queued():
 
 
 def test_a_large_tensor_is_worked_on_in_pieces(monkeypatch, operations):
-    monkeypatch.setattr(_torch_device, "PIECE_SIZE", 5000)
+    monkeypatch.setattr(_torch_packs, "PACK_SIZE", 5000)
     tensor = (sample(4, 12_000) + 1e5)[:, 1:]
     tensor[1] = torch.nan
     with operations:
