@@ -1,0 +1,1 @@
+"""The GPU tests and benchmark. They need only torch, NumPy and the OpenTelemetry SDK."""
