@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 
+from otel_ml._faults import warn_once
 from otel_ml.collections import CollectionKeys
 from otel_ml.recording.catalog import Catalog
 from otel_ml.telemetry.step import GRAD_NORM, GRADIENT_PREFIX, LOSS, TRAIN, Reading, Step
 
 
 def finish_late(step: Step) -> None:
-    for late in step.late:
-        late.finish(step)
+    try:
+        for late in step.late:
+            late.finish(step)
+    except TimeoutError as error:
+        warn_once("stuck accelerator", f"{error}, so the last steps lack their values")
+        step.readings = {name: each for name, each in step.readings.items() if each.summary is not None}
     step.late = ()
     if step.device_times:
         _move_to_device_time(step, step.device_times)

@@ -85,7 +85,9 @@ def test_set_step_amid_a_loop_that_is_found(record, fetched, warnings_said):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.int8, torch.complex64])
-@pytest.mark.parametrize("way", [fingerprints.hash_on_host, fingerprints.hash_on_device])
+@pytest.mark.parametrize(
+    "way", [fingerprints.hash_on_host, lambda tensor: fingerprints.hash_on_device([tensor])]
+)
 def test_a_hash_follows_values_and_their_order_but_not_their_layout(dtype, way):
     values = (torch.arange(24) - 5).reshape(4, 6).to(dtype)
     changed, swapped = values.clone(), values.clone()

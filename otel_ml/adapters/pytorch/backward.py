@@ -11,9 +11,8 @@ import torch
 
 from otel_ml._faults import warn_once
 from otel_ml.adapters import evidence
-from otel_ml.adapters.pytorch import graphs, private
+from otel_ml.adapters.pytorch import devices, graphs, private
 from otel_ml.adapters.pytorch.context import Context, Root
-from otel_ml.adapters.pytorch.devices import on_host
 from otel_ml.adapters.pytorch.models import Named
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.collections import CollectionKeys as Keys
@@ -139,7 +138,7 @@ class Backward:
             if error is None and float(norm_type) == 2 and type(norm) is torch.Tensor:
                 norm = norm if work.scale is None else norm / work.scale
                 self._context.devices.read_scalar(work, norm, lambda step, value: step.set_norm(key, value))
-            if type(norm) is torch.Tensor and on_host(norm):
+            if type(norm) is torch.Tensor and devices.on_host(norm):
                 if math.isfinite(norm.item()):
                     self._context.origins.gradients_are_finite(work.models)
                 else:
@@ -293,6 +292,6 @@ def _fingerprint(probes: list[weakref.ref[Any]], closely: bool) -> list[object]:
         if (parameter := probe()) is not None:
             marks.append(private.version(parameter))
             plain = type(parameter) in (torch.Tensor, torch.nn.Parameter)
-            if closely and plain and parameter.is_cpu and parameter.layout is torch.strided:
+            if closely and plain and devices.on_host(parameter) and parameter.layout is torch.strided:
                 marks.append(repr(parameter.detach().sum().item()))
     return marks

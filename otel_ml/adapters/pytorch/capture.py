@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.batches import MAX_CHILDREN, children, leaves
+from otel_ml.adapters.pytorch.devices import Devices
 from otel_ml.adapters.pytorch.models import Models, Named
 from otel_ml.adapters.pytorch.ranks import Ranks
 from otel_ml.collections import CollectionKeys as Keys
@@ -22,14 +24,15 @@ _UNSCALED_AT_ONCE = 2**24  # Elements. Unscaling makes copies, and this bounds t
 
 
 class Capture:
-    def __init__(self, recorder: Recorder, models: Models) -> None:
-        self._recorder, self._models = recorder, models
+    def __init__(self, recorder: Recorder, models: Models, devices: Devices) -> None:
+        self._recorder, self._models, self._devices = recorder, models, devices
         self._ranks = Ranks(recorder, models.replicas)
 
     def weights(self, step: Step, look: Look, parameters: Named, skip: Container[str] = ()) -> None:
         named = ((n, each, _home(n)) for n, each in parameters if n not in step.readings and n not in skip)
-        self._recorder.read(step, self._recorder.wanted(named, look), settled=True)
-        self._ranks.weights_read(step, look, parameters)
+        with self._charged(step):
+            self._recorder.read(step, self._recorder.wanted(named, look), settled=True)
+            self._ranks.weights_read(step, look, parameters)
 
     def gradients(
         self, step: Step, look: Look, parameters: Named, scale: Any, skip: Container[str] = ()
@@ -46,8 +49,9 @@ class Capture:
         self, step: Step, look: Look, named: Iterable[tuple[str, Any, str]], scale: Any
     ) -> None:
         wanted = self._recorder.wanted(named, look)
-        for group in [wanted] if scale is None else _unscaled(wanted, scale):
-            self._recorder.read(step, group, settled=False)
+        with self._charged(step):
+            for group in [wanted] if scale is None else _unscaled(wanted, scale):
+                self._recorder.read(step, group, settled=False)
 
     def activations(
         self, step: Step, look: Look, prefix: str, home: str, values: Iterable[tuple[Any, Any]]
@@ -56,7 +60,8 @@ class Capture:
         found = (leaf for key, value in values for leaf in leaves(f"{prefix}_{key}", value))
         named = ((name, leaf, home) for name, leaf in found if name not in step.readings)
         if wanted := self._recorder.wanted(named, look)[:MAX_CHILDREN]:
-            self._recorder.read(step, wanted, settled=True)
+            with self._charged(step):
+                self._recorder.read(step, wanted, settled=True)
 
     def optimizer_state(
         self, step: Step, look: Look, optimizer: torch.optim.Optimizer, parameters: Named
@@ -67,8 +72,13 @@ class Capture:
             for key, value in optimizer.state.get(parameter, {}).items()
             if isinstance(value, torch.Tensor)
         )
-        self._recorder.read(step, self._recorder.wanted(named, look), settled=True)
+        with self._charged(step):
+            self._recorder.read(step, self._recorder.wanted(named, look), settled=True)
         self._ranks.state_read(step, optimizer, parameters)
+
+    def _charged(self, step: Step) -> AbstractContextManager[None]:
+        """The host only launches a summary. The budget must also hear how long the device is kept busy."""
+        return self._devices.charged(step, self._recorder.pipeline.budget.summaries.charge)
 
     # For steps that are marked by hand: a watched model is read even if it is never seen to run.
 
@@ -93,14 +103,28 @@ def _home(name: str) -> str:
 def _unscaled(wanted: list[Found], scale: torch.Tensor) -> Iterator[list[Found]]:
     """The same arithmetic as the scaler's own, on copies."""
     inverse = scale.reciprocal() if scale.device.type == "mps" else scale.double().reciprocal().float()
+    for group in _groups(wanted):
+        names, gradients, uses = zip(*group, strict=True)
+        device = gradients[0].device
+        factor = inverse.to(device, non_blocking=device.type != "cpu")  # The host would read it too soon.
+        copies = private.multiplied(
+            [each.float() if each.element_size() < 4 else each for each in gradients], factor
+        )
+        found = list(zip(names, copies, uses, strict=True))
+        yield found
+        del copies, found[:]  # Before the next are made.
+
+
+def _groups(wanted: list[Found]) -> Iterator[list[Found]]:
+    """Of gradients' local parts, each on one device."""
     group: list[Found] = []
     elements = 0
     for name, gradient, uses in wanted:
         own = private.local(gradient.detach())
-        own = own.float() if own.element_size() < 4 else own
-        group.append((name, own * inverse.to(own.device, non_blocking=True), uses))
-        elements += own.numel()
-        if elements >= _UNSCALED_AT_ONCE:
+        if group and (elements + own.numel() > _UNSCALED_AT_ONCE or own.device != group[0][1].device):
             yield group
             group, elements = [], 0
-    yield group
+        group.append((name, own, uses))
+        elements += own.numel()
+    if group:
+        yield group

@@ -64,7 +64,7 @@ class Context:
         self.devices = Devices()
         self.updaters: ByIdentity[Updater] = ByIdentity(on_death=self.habits.remove_updater)
         self.models = Models(self.updaters)
-        self.capture = Capture(run.recorder, self.models)
+        self.capture = Capture(run.recorder, self.models, self.devices)
         self.roots: ByIdentity[Root] = ByIdentity()
         self.origins, self.units, self.movements = Origins(self), Units(self), Movements(self)
 

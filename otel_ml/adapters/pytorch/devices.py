@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -13,10 +15,18 @@ from otel_ml.adapters.pytorch import private
 from otel_ml.recording.run import Store
 from otel_ml.telemetry.stamps import MAX_STAMPS, now
 from otel_ml.telemetry.step import Step
+from otel_ml.tensors import _torch_streams as streams
+from otel_ml.tensors._torch_streams import Moment
 
 if TYPE_CHECKING:
     from otel_ml.telemetry.system import Accelerator
 
+PATIENCE = 30.0  # Seconds that a flush or the exit waits for a device to get any further.
+MOST_UNSTORED = 4096  # Scalars in one step.
+
+# A device's clock is read a little slow, for only a moment that is placed too early is ever put right. One
+# that ran fast would take its moments further ahead with each hour, until they hid the waits for data.
+_RATE = 0.9998
 _WITH_EVENTS = ("cuda", "xpu")
 _MEMORY = {"allocated": "memory_allocated", "reserved": "memory_reserved", "peak": "max_memory_allocated"}
 _MPS_MEMORY = {"allocated": "current_allocated_memory", "reserved": "driver_allocated_memory"}
@@ -25,81 +35,139 @@ _MPS_MEMORY = {"allocated": "current_allocated_memory", "reserved": "driver_allo
 class Clock:
     """Tells when one device reached each moment that the host stamped."""
 
-    def __init__(self, record: Callable[[], Any], capturing: Callable[[], bool]) -> None:
-        self.record, self.capturing = record, capturing
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.capturing = partial(streams.capturing, device)
         self.marked: Step | None = None  # The latest, for marks from places that cannot tell the step.
-        self._last: tuple[Any, int, int] | None = None  # An event, when it was queued, and when reached.
+        self._last: tuple[Moment, int, int] | None = None  # With when it was queued, and when reached.
+        self._stuck = False
 
     def mark(self, step: Step, at: int) -> None:
         self.marked = step
-        if len(step.late) < MAX_STAMPS:
-            step.wait_for(_Mark(self, self.record(), at))
+        if len(step.late) < MAX_STAMPS and not self.capturing():
+            step.wait_for(_Mark(self, Moment(self.device, timed=True), at))
 
-    def place(self, step: Step, event: Any, queued: int) -> None:
+    def wait(self, moment: Moment) -> None:
+        """The driver's own wait could not be interrupted, and would never end on a device that hangs."""
+        if moment.passed():
+            return
+        deadline = time.monotonic() + (0 if self._stuck else PATIENCE)
+        while not moment.passed():
+            self._stuck = time.monotonic() >= deadline
+            if self._stuck:
+                raise TimeoutError(f"{self.device} has not finished its work in {PATIENCE:g} s")
+            time.sleep(0.0005)
+
+    def place(self, step: Step, moment: Moment, queued: int) -> None:
         """Events only tell the time between them. None is reached before it is queued, which anchors them."""
         times = step.device_times = step.device_times or {}
         reached = queued
         if self._last is not None:
-            last_event, last_queued, last_reached = self._last
-            reached = max(queued, min(last_reached + int(last_event.elapsed_time(event) * 1e6), now()))
+            last, last_queued, last_reached = self._last
+            reached = max(queued, min(last_reached + int(moment.since(last) * _RATE), now()))
             if last_queued <= step.start:
                 times.setdefault(step.start, max(step.start, last_reached))
         times[queued] = reached
-        self._last = event, queued, reached
+        self._last = moment, queued, reached
 
 
-@dataclass
-class _Mark:
+@dataclass(slots=True)
+class _Awaited:
     is_scalar: ClassVar[bool] = False
     clock: Clock
-    event: Any
+    moment: Moment
+
+    def ready(self) -> bool:
+        return self.moment.passed()
+
+
+@dataclass(slots=True)
+class _Mark(_Awaited):
     at: int
 
-    def ready(self) -> bool:
-        return bool(self.event.query())
+    def finish(self, step: Step) -> None:
+        self.clock.wait(self.moment)
+        self.clock.place(step, self.moment, self.at)
+
+
+@dataclass(slots=True)
+class _Cost(_Awaited):
+    """Of work of ours, which ends at `moment`."""
+
+    begun: Moment
+    on_host: int
+    charge: Callable[[int], None]
 
     def finish(self, step: Step) -> None:
-        if not self.event.query():
-            self.event.synchronize()
-        self.clock.place(step, self.event, self.at)
+        self.clock.wait(self.moment)
+        self.charge(max(int(self.moment.since(self.begun)) - self.on_host, 0))
 
 
-@dataclass
+class Arrival:
+    """A small tensor's values as they are now, on their way to the host.
+
+    From a device with no events they are never ready, and are fetched with others when too many steps wait.
+    """
+
+    __slots__ = ("_clock", "_moment", "_tensor")
+
+    def __init__(self, tensor: torch.Tensor, clock: Clock | None) -> None:
+        self._clock, self._moment = clock, clock and streams.fetch(tensor)
+        self._tensor = tensor.clone() if self._moment is None else self._moment.brings
+
+    def ready(self) -> bool:
+        return self._moment is not None and self._moment.passed()
+
+    def result(self) -> torch.Tensor:
+        if self._clock is not None and self._moment is not None:
+            self._clock.wait(self._moment)
+        return self._tensor
+
+
+@dataclass(slots=True)
 class _Scalar:
-    """With no event it is never ready, and is fetched with many others when too many steps wait."""
-
     is_scalar: ClassVar[bool] = True
-    tensor: torch.Tensor
-    event: Any
+    arrival: Arrival
     store: Callable[[Step, Any], None]
-    many: bool = False
+    many: bool
 
     def ready(self) -> bool:
-        return self.event is not None and bool(self.event.query())
+        return self.arrival.ready()
 
     def finish(self, step: Step) -> None:
-        if self.event is not None and not self.event.query():
-            self.event.synchronize()
-        self.store(step, self.tensor.tolist() if self.many else float(self.tensor.item()))
+        tensor = self.arrival.result()
+        self.store(step, tensor.tolist() if self.many else float(tensor.item()))
 
 
 class Devices:
     def __init__(self) -> None:
         self._clocks: dict[torch.device, Clock | None] = {}
+        self._kinds: tuple[Clock, ...] = ()  # One for each type of device.
         self.any = False  # An accelerator has been seen.
         self.clock: Clock | None = None  # That of the device last worked on.
 
     def use(self, tensor: torch.Tensor) -> bool:
         """Note where work is about to be done. False if none really is: it is only shapes, or a capture."""
-        if on_host(tensor):
+        if on_host(tensor) or tensor.is_meta:
             self.clock = None
-            return True
+            return not tensor.is_meta
         self.clock = self._clock_of(tensor.device)
-        return not (tensor.is_meta or self.capturing())
+        return not self.capturing()
 
     def capturing(self) -> bool:
-        """While a graph is captured, nothing really runs, and whatever we queued would become part of it."""
-        return any(clock is not None and clock.capturing() for clock in self._clocks.values())
+        return any(clock.capturing() for clock in self._kinds)
+
+    @contextmanager
+    def charged(self, step: Step, charge: Callable[[int], None]) -> Iterator[None]:
+        """Later, `charge` is told how many nanoseconds longer the device took for this than the host."""
+        if (clock := self.clock) is None or clock.capturing():
+            yield
+            return
+        begun, started = Moment(clock.device, timed=True), now()
+        cost = _Cost(clock, begun, begun, 0, charge)
+        step.wait_for(cost)  # Ahead of its results, whose own wait has no end.
+        yield
+        cost.moment, cost.on_host = Moment(clock.device, timed=True), now() - started
 
     def read_scalar(self, step: Step, tensor: torch.Tensor, store: Store) -> None:
         """Call `store` with the value of a tensor of one element: now, or once it has arrived."""
@@ -127,11 +195,10 @@ class Devices:
     def _read_later(
         self, step: Step, tensor: torch.Tensor, store: Callable[[Step, Any], None], *, many: bool
     ) -> None:
-        if (clock := self._clock_of(tensor.device)) is None:
-            step.wait_for(_Scalar(tensor.detach().clone(), None, store, many))
-        elif not clock.capturing():
-            arriving = tensor.detach().to("cpu", non_blocking=True, copy=True)  # Into pinned memory.
-            step.wait_for(_Scalar(arriving, clock.record(), store, many))
+        if (clock := self._clock_of(tensor.device)) is None or not clock.capturing():
+            step.wait_for(_Scalar(Arrival(tensor.detach(), clock), store, many))
+            if len(step.late) % MOST_UNSTORED == 0:
+                _store_oldest(step)
 
     def accelerators(self) -> list[Accelerator]:
         """Those in use. Only the allocator's own counters are read, so any thread may ask at any time."""
@@ -153,6 +220,9 @@ class Devices:
     def _clock_of(self, device: torch.device) -> Clock | None:
         if device not in self._clocks:
             self._clocks[device], self.any = make_clock(device), True
+            self._kinds = tuple(
+                {each.device.type: each for each in [*self._clocks.values()] if each}.values()
+            )
         return self._clocks[device]
 
 
@@ -161,13 +231,13 @@ def on_host(tensor: torch.Tensor) -> bool:
 
 
 def make_clock(device: torch.device) -> Clock | None:
-    if device.type not in _WITH_EVENTS:
-        return None
-    backend = getattr(torch, device.type)
+    return Clock(device) if device.type in _WITH_EVENTS else None
 
-    def record() -> Any:
-        event = backend.Event(enable_timing=True)
-        event.record(backend.current_stream(device))
-        return event
 
-    return Clock(record, getattr(backend, "is_current_stream_capturing", lambda: False))
+def _store_oldest(step: Step) -> None:
+    """A step that never ends, as while a graph is replayed, must not pile up events and pinned memory."""
+    older, newer = step.late[: -MOST_UNSTORED // 2], step.late[-MOST_UNSTORED // 2 :]
+    step.late = [*(each for each in older if not isinstance(each, _Scalar)), *newer]
+    for each in older:
+        if isinstance(each, _Scalar):
+            each.finish(step)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from otel_ml import tensors
 from otel_ml.adapters.pytorch import devices, private
@@ -15,7 +16,9 @@ from otel_ml.store import notes
 from otel_ml.store.checksum import crc32c
 from otel_ml.store.fingerprints import Roster, spell
 from otel_ml.telemetry.step import TRAIN, Step
+from otel_ml.tensors import _torch_packs as packing
 from otel_ml.tensors._torch_private import unobserved
+from otel_ml.tensors._torch_streams import upload
 from otel_ml.tensors._torch_values import host_view
 
 if TYPE_CHECKING:
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.replicas import Replicas
 
 _WORDS = {1: torch.uint8, 2: torch.int16}
-_AT_ONCE = 2**20  # Words. It bounds the memory that hashing takes on a device.
+_ROW = 1024  # Words.
 _PRIME = 2**31 - 1
 
 
@@ -33,24 +36,21 @@ class _Taken:
 
     is_scalar: ClassVar[bool] = False
     roster: Roster
-    hashes: list[int] | torch.Tensor
-    event: Any
+    hashes: list[int] | devices.Arrival
     named: set[str]  # The rosters that the run has.
 
     def ready(self) -> bool:
-        return isinstance(self.hashes, list) or (self.event is not None and bool(self.event.query()))
+        return isinstance(self.hashes, list) or self.hashes.ready()
 
     def finish(self, step: Step) -> None:
         key = self.roster.key
         repeated = any(kind == notes.FINGERPRINT and data["roster"] == key for kind, data in step.notes)
         if repeated or not (step.counts and step.mode == TRAIN and FINGERPRINT in step.due):
             return
-        if self.event is not None and not self.event.query():
-            self.event.synchronize()
+        hashes = self.hashes if isinstance(self.hashes, list) else self.hashes.result().tolist()
         if key not in self.named:
             self.named.add(key)
             step.note(notes.ROSTER, **self.roster.note())
-        hashes = self.hashes if isinstance(self.hashes, list) else self.hashes.tolist()
         step.note(notes.FINGERPRINT, roster=key, hashes=spell(hashes))
 
 
@@ -64,26 +64,44 @@ def take(step: Step, parameters: Named, replicas: Replicas, named: set[str]) -> 
         for (group, device), members in groups.items():
             names, values = tuple(members), list(members.values())
             if devices.on_host(values[0]):
-                late = _Taken(Roster(names, group, "crc32c"), list(map(hash_on_host, values)), None, named)
+                late = _Taken(Roster(names, group, "crc32c"), list(map(hash_on_host, values)), named)
             else:
-                hashes, event = _fetch_later(torch.stack(list(map(hash_on_device, values))), device)
-                late = _Taken(Roster(names, group, "sums"), hashes, event, named)
+                hashes = devices.Arrival(hash_on_device(values), devices.make_clock(device))
+                late = _Taken(Roster(names, group, "sums"), hashes, named)
             step.wait_for(late)
 
 
-def hash_on_device(tensor: torch.Tensor) -> torch.Tensor:
-    """Its words, each times a factor for its place. Integers wrap alike in any order of adding."""
-    flat = _flat(tensor)
-    words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
-    total = torch.zeros((), dtype=torch.int64, device=words.device)
-    for piece in words.split(_AT_ONCE):
-        total = (total * 48271 + (piece * _factors(words.device)[: len(piece)]).sum() % _PRIME) % _PRIME
-    return total
+def hash_on_device(members: list[torch.Tensor]) -> torch.Tensor:
+    """Each one's words, times a factor for their row and one for their column.
+
+    Integers wrap alike in any order of adding.
+    """
+    device = members[0].device
+    totals = torch.zeros(len(members), dtype=torch.int64, device=device)
+    across = upload(_factors(np.arange(_ROW)), device)
+    by_word: dict[torch.dtype, list[int]] = {}
+    for owner, each in enumerate(members):
+        by_word.setdefault(_WORDS.get(each.element_size(), torch.int32), []).append(owner)
+    for word, owners in by_word.items():
+        first_rows, rows = np.zeros(len(members), np.int64), 0
+        for owner in owners:
+            first_rows[owner], rows = rows, rows - (-members[owner].nbytes // (word.itemsize * _ROW))
+        pieces = (
+            (owner, piece)
+            for owner in owners
+            for piece in _flat(members[owner]).view(word).split(packing.PACK_SIZE)
+            if piece.numel()
+        )
+        done = 0
+        for pack in packing.packs(pieces, 0, _ROW):
+            places = np.arange(done, done := done + len(pack.owners)) - first_rows[pack.owners]
+            whose, down = upload(np.stack([pack.owners, _factors(places)]), device)
+            totals.index_add_(0, whose, (pack.values * across).sum(1) % _PRIME * down % _PRIME)
+    return totals % _PRIME
 
 
-@functools.lru_cache(maxsize=1)
-def _factors(device: torch.device) -> torch.Tensor:
-    places = torch.arange(1, _AT_ONCE + 1, device=device)
+def _factors(places: NDArray[np.int64]) -> NDArray[np.int64]:
+    places = places.astype(np.int64) + 1
     return places * places % _PRIME * places % (_PRIME - 1) + 1
 
 
@@ -95,11 +113,6 @@ def hash_on_host(tensor: torch.Tensor) -> int:
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
-
-
-def _fetch_later(hashes: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, Any]:
-    clock = devices.make_clock(device)
-    return (hashes, None) if clock is None else (hashes.to("cpu", non_blocking=True), clock.record())
 
 
 def _whole(parameter: torch.Tensor) -> torch.Tensor | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -172,6 +172,14 @@ def version(tensor: torch.Tensor) -> int:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's own part: anything done to the whole may be a collective."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def multiplied(tensors: list[torch.Tensor], factor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Copies, in one launch where torch can."""
+    plain = all(type(each) is torch.Tensor and each.layout is torch.strided for each in tensors)
+    if plain and hasattr(torch, "_foreach_mul"):
+        return torch._foreach_mul(tensors, factor.reshape(()))
+    return [each * factor for each in tensors]
 
 
 def profiler_start() -> tuple[object, str]:
