@@ -15,7 +15,8 @@ import otel_ml
 from tests.recorded import ROOT, Recorded, python
 
 EXTENSIONS = {
-    f"otel_ml/{name}.abi3.so" for name in ("store/_crc32c", "tensors/_kernel", "recording/_sigterm")
+    f"otel_ml/{name}.abi3.so"
+    for name in ("store/_counts", "store/_crc32c", "tensors/_kernel", "recording/_sigterm")
 }
 
 SCRIPT = """

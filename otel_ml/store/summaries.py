@@ -18,6 +18,7 @@ import numpy as np
 
 from otel_ml.collections import ModeKeys
 from otel_ml.store import frames
+from otel_ml.store.counts import narrowest
 from otel_ml.store.errors import DamagedData
 from otel_ml.store.index import Shape
 from otel_ml.store.limits import checked_shape, load_json
@@ -118,23 +119,13 @@ def _encode_rows(summaries: list[Summary]) -> list[bytes]:
     rows, counts, start = [], [], 0
     for summary in summaries:
         (positive_offset, positive), (negative_offset, negative) = summary.positive, summary.negative
-        width, packed = _pack_counts((*positive, *negative), summary.count)
+        packed = narrowest((*positive, *negative))
+        width = len(packed) // (len(positive) + len(negative)) if packed else 1
         sides = positive_offset, len(positive), negative_offset, len(negative)
         rows.append(ROW.pack(*summary[:10], summary.magnitudes, width, start, *sides))
         counts.append(packed)
         start += len(packed)
     return rows + counts
-
-
-def _pack_counts(counts: tuple[int, ...], total: int) -> tuple[int, bytes]:
-    """Trying a width is cheaper than finding the largest count, which is seldom under 1/32 of the total."""
-    for width in (1, 2, 4):
-        if total < 32 << 8 * width:
-            try:
-                return width, _counts(len(counts), width).pack(*counts)
-            except struct.error:
-                continue
-    return 8, _counts(len(counts), 8).pack(*counts)
 
 
 @lru_cache(maxsize=2048)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -21,8 +21,6 @@ from otel_ml.tensors import Buckets, Summary, merge, summarize
 Point = export.NumberDataPoint | export.HistogramDataPoint | export.ExponentialHistogramDataPoint
 Values = npt.NDArray[np.float64]
 
-# Also for snapshots, each with a start time of its own: Prometheus refuses delta, or sums it up.
-_CUMULATIVE = export.AggregationTemporality.CUMULATIVE
 _MIN_SCALE = -4  # Prometheus refuses a whole request for one point below it.
 _HAS_EXEMPLARS = hasattr(sdk, "Exemplar")  # From OpenTelemetry 1.28 on.
 
@@ -82,7 +80,7 @@ class Total:
         stream = self._stream
         if stream.form == "exponential":
             return self._illustrated(
-                exponential_point(stream, merge(self._summaries), attributes, start, time)
+                exponential_point(fitted(stream, self._summaries), attributes, start, time)
             )
         if stream.form == "explicit":
             buckets = self._buckets.tolist()
@@ -127,54 +125,36 @@ def quantiles(point: Any, fractions: Sequence[float]) -> list[float]:
 
 
 def tensor_point(stream: Stream, summaries: list[Summary], attributes: Mapping[str, Any], time: int) -> Point:
-    """A snapshot of one tensor, or of several that a View merges."""
-    if stream.form == "exponential":
-        summary = summaries[0] if len(summaries) == 1 else merge(summaries)
-        return exponential_point(stream, summary, attributes, time - 1, time)
+    """A snapshot of one or more tensors, under a View that asks for no exponential histogram."""
     total = Total(stream)
     for summary in summaries:
         total.add_summary(summary)
     return total.point(attributes, time - 1, time)
 
 
-def exponential_point(
-    stream: Stream, summary: Summary, attributes: Mapping[str, Any], start: int, time: int
-) -> Point:
-    fitted = summary.fit(stream.max_scale, stream.max_size)
-    summary = fitted if fitted.scale >= _MIN_SCALE else summary.downscale(min(summary.scale, _MIN_SCALE))
-    total: Any = summary.mean * summary.count
-    extremes: Any = (summary.min, summary.max) if summary.count else (None, None)
+def fitted(stream: Stream, summaries: list[Summary]) -> Summary:
+    """Their values together, in the buckets of the stream's exponential histogram."""
+    summary = summaries[0] if len(summaries) == 1 else merge(summaries)
+    fit = summary.fit(stream.max_scale, stream.max_size)
+    return fit if fit.scale >= _MIN_SCALE else summary.downscale(min(summary.scale, _MIN_SCALE))
+
+
+def figures_of(summary: Summary) -> tuple[Any, Any, Any]:
+    """A histogram's sum, minimum and maximum, or None for each that it lacks."""
+    if not summary.count:
+        return None, None, None
+    total = summary.mean * summary.count
+    is_summed = summary.min >= 0 and math.isfinite(total)  # OTLP's rule.
+    return total if is_summed else None, summary.min, summary.max
+
+
+def exponential_point(summary: Summary, attributes: Mapping[str, Any], start: int, time: int) -> Point:
+    total, least, most = figures_of(summary)
+    positive, negative = export.Buckets(*summary.positive), export.Buckets(*summary.negative)
+    buckets = summary.scale, summary.zero_count, positive, negative
     return export.ExponentialHistogramDataPoint(
-        attributes,
-        start,
-        time,
-        summary.count,
-        total if summary.min >= 0 and math.isfinite(total) else None,  # type: ignore[arg-type] # OTLP's rule.
-        summary.scale,
-        summary.zero_count,
-        export.Buckets(summary.positive.offset, summary.positive.bucket_counts),
-        export.Buckets(summary.negative.offset, summary.negative.bucket_counts),
-        0,
-        *extremes,
+        attributes, start, time, summary.count, total, *buckets, 0, least, most
     )
-
-
-def as_metrics(points: Iterable[tuple[Stream, Point]]) -> list[export.Metric]:
-    """Streams that differ only in their buckets are one metric, since each point has its own."""
-    groups: dict[tuple[str, str], tuple[Stream, list[Any]]] = {}
-    for stream, point in points:
-        groups.setdefault((stream.name, stream.form), (stream, []))[1].append(point)
-    return [export.Metric(s.name, s.description, s.unit, _data(s, group)) for s, group in groups.values()]
-
-
-def _data(stream: Stream, points: list[Any]) -> export.DataT:
-    if stream.form == "last":
-        return export.Gauge(points)
-    if stream.form == "sum":
-        return export.Sum(points, _CUMULATIVE, stream.monotonic)
-    if stream.form == "explicit":
-        return export.Histogram(points, _CUMULATIVE)
-    return export.ExponentialHistogram(points, _CUMULATIVE)
 
 
 def _midpoints(summary: Summary) -> tuple[Values, list[int]]:

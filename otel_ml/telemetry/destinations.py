@@ -20,6 +20,7 @@ from otel_ml.telemetry import application, incident_spans, limits, names, privat
 from otel_ml.telemetry.application import ApplicationMeter
 from otel_ml.telemetry.meters import Meter, PointMeter
 from otel_ml.telemetry.outbox import Charge, Outbox
+from otel_ml.telemetry.points import Points, parts_of
 from otel_ml.telemetry.sending import stock, variables
 from otel_ml.telemetry.sending.channels import QUEUE, Channel, FolderChannel, PushChannel, ScrapeChannel
 from otel_ml.telemetry.sending.variables import FOLDER, OTLP, SCRAPE, SIGNALS, Signal
@@ -267,9 +268,10 @@ class Destinations:
         own: list[Meter] = [self._points] if channels else []
         return own if self._application_meter is None else [*own, self._application_meter]
 
-    def _give(self, channel: Channel, points: list[Any], charge: Charge | None) -> None:
+    def _give(self, channel: Channel, points: Sequence[Any], charge: Charge | None) -> None:
         if channel.name and self._application_meter is not None:
-            points = [each for each in points if each[0].snapshots]  # The application sends the rest.
+            # The application sends the rest.
+            points = Points(each for each in parts_of(points) if each[0].snapshots)
         channel.add(points, charge)
 
     def _adopt(self, signal: Signal, provider: Any) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,15 @@ from opentelemetry.sdk.metrics.export import NumberDataPoint
 
 from otel_ml._faults import warn_once
 from otel_ml.telemetry import names
-from otel_ml.telemetry.aggregation import NO_EXAMPLES, Examples, Point, Total, tensor_point
+from otel_ml.telemetry.aggregation import NO_EXAMPLES, Examples, Point, Total, fitted, tensor_point
 from otel_ml.telemetry.instruments import Instrument
+from otel_ml.telemetry.points import Column, Part, Points, Snapshots
 from otel_ml.telemetry.views import Stream, Views
 from otel_ml.tensors import Summary
 
 Labels = tuple[str | None, ...]  # The values of an instrument's `keys`. None leaves one out.
+
+_WORTH_A_COLUMN = 4  # Gauges.
 
 
 class Cap:
@@ -91,8 +95,11 @@ def attributes_of(common: Mapping[str, Any], instrument: Instrument, labels: Lab
 class _Series:
     __slots__ = ("attributes", "stream")
 
-    def __init__(self, stream: Stream, attributes: Mapping[str, Any]) -> None:
+    def __init__(self, stream: Stream, attributes: names.SeriesAttributes) -> None:
         self.stream, self.attributes = stream, attributes
+
+
+_Row = tuple[Stream, list[_Series]]
 
 
 class PointMeter(Meter):
@@ -102,12 +109,12 @@ class PointMeter(Meter):
         super().__init__(Cap(max_series))
         self._views, self._common, self._start = views, common, start
         self._fed: dict[tuple[str, Labels], tuple[_Series, ...]] = {}
-        self._rows: dict[Hashable, list[_Series]] = {}
+        self._rows: dict[Hashable, _Row | None] = {}
         self._series: dict[Hashable, _Series] = {}
         self._totals: dict[_Series, Total] = {}
-        self._gauges: dict[_Series, float] = {}
-        self._snapshots: dict[_Series, list[Summary]] = {}
-        self._points: list[tuple[Stream, Point]] = []
+        self._gauges: dict[Stream, dict[_Series, float]] = defaultdict(dict)
+        self._snapshots: dict[Stream, dict[_Series, list[Summary]]] = defaultdict(dict)
+        self._parts: list[Part] = []
         self.time = 0
 
     def record(
@@ -123,42 +130,47 @@ class PointMeter(Meter):
     def gauge(self, instrument: Instrument, labels: Labels, value: float) -> None:
         for series in self._fed_by(instrument, labels):
             if series.stream.form == "last":
-                self._gauges[series] = value
+                self._gauges[series.stream][series] = value
             elif math.isfinite(value):
                 self._total(series).add(np.array([value]))
 
     def gauges(self, instrument: Instrument, labels: Labels, values: Mapping[str, float]) -> None:
         # A summarised step sets five for each tensor, so their series are looked up together.
         key = instrument.name, labels, *values
-        row = self._rows.get(key)
-        if row is not None:
-            self._gauges.update(zip(row, values.values(), strict=True))
-            return
-        super().gauges(instrument, labels, values)
-        fed = [self._fed_by(instrument, (*labels, last)) for last in values]
-        if all(len(each) == 1 and each[0].stream.form == "last" for each in fed):
-            self._rows[key] = [each[0] for each in fed]
+        if (row := self._rows.get(key)) is None and key not in self._rows:
+            row = self._rows[key] = self._new_row(instrument, labels, values)
+        if row is None:
+            super().gauges(instrument, labels, values)
+        else:
+            self._gauges[row[0]].update(zip(row[1], values.values(), strict=True))
 
     def snapshot(self, instrument: Instrument, labels: Labels, summary: Summary) -> None:
         for series in self._fed_by(instrument, labels):
-            self._snapshots.setdefault(series, []).append(summary)
+            self._snapshots[series.stream].setdefault(series, []).append(summary)
 
     def stamp(self, time: int) -> None:
         # Always later than the last: a time names one step, and Prometheus drops points out of order.
         self.time = time = max(time, self.time + 1)
-        self._points += [
-            (s.stream, NumberDataPoint(s.attributes, 0, time, v)) for s, v in self._gauges.items()
-        ]
-        self._points += [
-            (s.stream, tensor_point(s.stream, summaries, s.attributes, time))
-            for s, summaries in self._snapshots.items()
-        ]
+        parts = self._parts
+        for stream, gauges in self._gauges.items():
+            if len(gauges) < _WORTH_A_COLUMN:
+                parts += [(stream, NumberDataPoint(s.attributes, 0, time, v)) for s, v in gauges.items()]
+            else:
+                parts.append((stream, Column([s.attributes for s in gauges], list(gauges.values()), 0, time)))
+        for stream, snapshots in self._snapshots.items():
+            if stream.form == "exponential":
+                summaries = [fitted(stream, each) for each in snapshots.values()]
+                parts.append(
+                    (stream, Snapshots([s.attributes for s in snapshots], summaries, time - 1, time))
+                )
+            else:
+                parts += [(stream, tensor_point(stream, v, s.attributes, time)) for s, v in snapshots.items()]
         self._gauges.clear()
         self._snapshots.clear()
 
-    def take_points(self) -> list[tuple[Stream, Point]]:
-        points, self._points = self._points, []
-        return points
+    def take_points(self) -> Points:
+        parts, self._parts = self._parts, []
+        return Points(parts)
 
     def totals(self) -> list[tuple[Stream, Point]]:
         """Every histogram and counter, as of the latest stamp."""
@@ -169,17 +181,34 @@ class PointMeter(Meter):
             self._totals[series] = Total(series.stream)
         return self._totals[series]
 
+    def _new_row(self, instrument: Instrument, labels: Labels, lasts: Iterable[str]) -> _Row | None:
+        """The series of some gauges, if a single stream keeps the last value of each."""
+        streams = self._views.streams(instrument)
+        if len(streams) != 1 or (stream := streams[0]).form != "last":
+            return None
+        shared = _kept(stream, attributes_of(self._common, instrument, (*labels, None)))
+        own = instrument.keys[-1]
+        each = (shared | {own: last} if own in stream.keys else shared for last in lasts)
+        row = [self._series_of(instrument, stream, attributes) for attributes in each]
+        return (stream, list(filter(None, row))) if all(row) else None  # The cap may leave some out.
+
     def _fed_by(self, instrument: Instrument, labels: Labels) -> tuple[_Series, ...]:
         fed = self._fed.get((instrument.name, labels))
         if fed is None:
-            attributes = attributes_of(self._common, instrument, labels)
-            found = (self._filtered(instrument, each, attributes) for each in self._views.streams(instrument))
+            attributes, streams = (
+                attributes_of(self._common, instrument, labels),
+                self._views.streams(instrument),
+            )
+            found = (self._series_of(instrument, each, _kept(each, attributes)) for each in streams)
             fed = self._fed[instrument.name, labels] = tuple(filter(None, found))
         return fed
 
-    def _filtered(self, instrument: Instrument, stream: Stream, attributes: dict[str, Any]) -> _Series | None:
+    def _series_of(self, instrument: Instrument, stream: Stream, kept: dict[str, Any]) -> _Series | None:
         """Measurements whose surviving attributes are equal share a series."""
-        kept = {key: value for key, value in attributes.items() if key in stream.keys}
-        if not self.cap.admits(instrument, key := (stream, *kept.items())):
+        if not self.cap.admits(instrument, key := (stream, *kept, *kept.values())):
             return None
         return self._series.setdefault(key, _Series(stream, names.SeriesAttributes(kept)))
+
+
+def _kept(stream: Stream, attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if key in stream.keys}

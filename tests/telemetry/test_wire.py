@@ -11,6 +11,7 @@ import otel_ml
 from otel_ml.telemetry import instruments, system
 from otel_ml.telemetry.aggregation import Example
 from otel_ml.telemetry.meters import PointMeter
+from otel_ml.telemetry.points import Points
 from otel_ml.telemetry.sending import batches, wire
 from otel_ml.telemetry.views import Views
 
@@ -29,6 +30,7 @@ VALUES = st.text() | st.booleans() | INTEGERS | st.floats() | st.lists(st.text()
 def test_any_points(resource, name, scalar, tensor, repeats, durations):
     meter = PointMeter(Views(), {"ml.run.id": "r", "ml.rank": 3}, 10**18, 100)
     meter.gauge(instruments.SCALAR, ("train", name), scalar)
+    meter.gauges(instruments.REDUCTION, ("train", "weights", name, None), dict.fromkeys("abcde", scalar))
     weights = instruments.of_collection(otel_ml.Collection("weights"))
     meter.snapshot(weights, ("train", name, None), otel_ml.summarize(np.repeat(tensor, repeats)))
     example = Example(SpanContext(2**127 + 1, 5, False), 10**18)
@@ -36,7 +38,7 @@ def test_any_points(resource, name, scalar, tensor, repeats, durations):
     meter.record(instruments.SAMPLES, ("eval",), np.array([repeats]))
     meter.observe(system.MEMORY, (), -repeats)
     meter.stamp(2 * 10**18)
-    data = batches.metrics_data(Resource(resource), meter.take_points() + meter.totals())
+    data = batches.metrics_data(Resource(resource), Points([*meter.take_points().parts, *meter.totals()]))
     expected = encode_metrics(data)
     assert (
         type(expected).FromString(wire.encode_metrics(data)).SerializeToString()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import isfinite
 from numbers import Integral
-from operator import itemgetter
 from typing import Any
 
 from opentelemetry.sdk.metrics.export import (
@@ -22,6 +21,9 @@ from opentelemetry.sdk.metrics.export import (
     Sum,
 )
 
+from otel_ml.store.counts import quoted
+from otel_ml.telemetry.aggregation import figures_of
+from otel_ml.telemetry.points import Column, Snapshots, parts_of
 from otel_ml_exporters._otlp_json.common import (
     INT64,
     attribute_list,
@@ -50,29 +52,52 @@ def _scope(group: ScopeMetrics) -> str:
 def _metric(metric: Metric) -> str:
     data = metric.data
     kind, encode_point = next(entry for cls, entry in _KINDS.items() if isinstance(data, cls))
-    members = f'"dataPoints":[{",".join(map(encode_point, data.data_points))}]'
+    points: list[str] = []
+    for part in parts_of(data.data_points):
+        points += _column(part) if isinstance(part, Column) else (encode_point(part),)
+    members = ""
     if not isinstance(data, Gauge):
         members += f',"aggregationTemporality":{int(data.aggregation_temporality)}'
     if isinstance(data, Sum):
         members += f',"isMonotonic":{"true" if data.is_monotonic else "false"}'
     return (
         f'{{"name":{quote(metric.name)},"description":{quote(metric.description or "")},'
-        f'"unit":{quote(metric.unit or "")},"{kind}":{{{members}}}}}'
+        f'"unit":{quote(metric.unit or "")},"{kind}":{{"dataPoints":[{",".join(points)}]{members}}}}}'
     )
 
 
+def _column(column: Column) -> list[str]:
+    time = _times(column)
+    rows = zip(
+        [each.json or series_attributes(each) for each in column.attributes], column.values, strict=True
+    )
+    if not isinstance(column, Snapshots):
+        return [f'{{"attributes":{series},{time},{_number(value)}}}' for series, value in rows]
+    return [
+        f'{{"attributes":{series},{time},{_totals(each.count, *figures_of(each))},{_exponential(each, 0)}}}'
+        for series, each in rows
+    ]
+
+
 def _number(value: Any) -> str:
+    if type(value) is float and isfinite(value):  # Nearly all are, and this spares them two calls.
+        return f'"asDouble":{value!r}'
     if isinstance(value, Integral) and int(value) in INT64:
         return f'"asInt":"{int(value)}"'
     return f'"asDouble":{double(value)}'
 
 
 def _common(point: NumberDataPoint | HistogramDataPoint | ExponentialHistogramDataPoint) -> str:
-    text = f'"attributes":{series_attributes(point.attributes)},"timeUnixNano":"{point.time_unix_nano}"'
-    if point.start_time_unix_nano:
-        text += f',"startTimeUnixNano":"{point.start_time_unix_nano}"'
+    text = f'"attributes":{series_attributes(point.attributes)},{_times(point)}'
     if exemplars := getattr(point, "exemplars", None):  # OpenTelemetry 1.27 has none.
         text += f',"exemplars":[{",".join(map(_exemplar, exemplars))}]'
+    return text
+
+
+def _times(point: Any) -> str:
+    text = f'"timeUnixNano":"{point.time_unix_nano}"'
+    if point.start_time_unix_nano:
+        text += f',"startTimeUnixNano":"{point.start_time_unix_nano}"'
     return text
 
 
@@ -87,42 +112,35 @@ def _exemplar(exemplar: Any) -> str:
 
 
 def _number_point(point: NumberDataPoint) -> str:
-    value = point.value
-    if type(value) is float and isfinite(value):  # Nearly all are, and this spares them two calls.
-        return f'{{{_common(point)},"asDouble":{value!r}}}'
-    return f"{{{_common(point)},{_number(value)}}}"
+    return f"{{{_common(point)},{_number(point.value)}}}"
 
 
-def _totals(point: HistogramDataPoint | ExponentialHistogramDataPoint) -> str:
-    text = f'{_common(point)},"count":"{point.count}"'
-    for key, value in (("sum", point.sum), ("min", point.min), ("max", point.max)):
+def _histogram_point(point: HistogramDataPoint) -> str:
+    totals = _totals(point.count, point.sum, point.min, point.max)
+    counts, bounds = quoted(point.bucket_counts), ",".join(map(double, point.explicit_bounds))
+    return f'{{{_common(point)},{totals},"bucketCounts":[{counts}],"explicitBounds":[{bounds}]}}'
+
+
+def _exponential_point(point: ExponentialHistogramDataPoint) -> str:
+    totals = _totals(point.count, point.sum, point.min, point.max)
+    return f"{{{_common(point)},{totals},{_exponential(point, point.flags)}}}"
+
+
+def _totals(count: int, total: float | None, least: float | None, most: float | None) -> str:
+    text = f'"count":"{count}"'
+    for key, value in (("sum", total), ("min", least), ("max", most)):
         if value is not None:
             text += f',"{key}":{double(value)}'
     return text
 
 
-_SMALL = tuple(f'"{count}"' for count in range(4096))
-
-
-def _counts(counts: Sequence[int]) -> str:
-    # Most counts are small, and looking their text up takes a third of the time of formatting them.
-    if len(counts) > 1 and max(counts) < len(_SMALL):
-        return f"[{','.join(itemgetter(*counts)(_SMALL))}]"
-    template = '"%d",' * len(counts)
-    return f"[{template[:-1] % tuple(counts)}]"
-
-
-def _histogram_point(point: HistogramDataPoint) -> str:
-    bounds = ",".join(map(double, point.explicit_bounds))
-    return f'{{{_totals(point)},"bucketCounts":{_counts(point.bucket_counts)},"explicitBounds":[{bounds}]}}'
-
-
-def _exponential_point(point: ExponentialHistogramDataPoint) -> str:
-    text = f'{_totals(point)},"scale":{point.scale},"zeroCount":"{point.zero_count}","flags":{point.flags}'
-    for sign, buckets in (("positive", point.positive), ("negative", point.negative)):
-        if len(buckets.bucket_counts):
-            text += f',"{sign}":{{"offset":{buckets.offset},"bucketCounts":{_counts(buckets.bucket_counts)}}}'
-    return f"{{{text}}}"
+def _exponential(histogram: Any, flags: int) -> str:
+    """The buckets of a point or a summary."""
+    text = f'"scale":{histogram.scale},"zeroCount":"{histogram.zero_count}","flags":{flags}'
+    for sign, buckets in (("positive", histogram.positive), ("negative", histogram.negative)):
+        if counts := quoted(buckets.bucket_counts):
+            text += f',"{sign}":{{"offset":{buckets.offset},"bucketCounts":[{counts}]}}'
+    return text
 
 
 _KINDS: dict[type, tuple[str, Callable[[Any], str]]] = {

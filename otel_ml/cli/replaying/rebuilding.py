@@ -12,7 +12,7 @@ from otel_ml.store.catalog import Entry
 from otel_ml.store.stored_attempt import Attempt
 from otel_ml.telemetry import instruments, names
 from otel_ml.telemetry.meters import PointMeter
-from otel_ml.telemetry.sending.timeline import Points
+from otel_ml.telemetry.points import Points
 from otel_ml.telemetry.step import LOSS
 from otel_ml.telemetry.views import Views
 
@@ -34,7 +34,7 @@ def steps(contents: Contents, stored: Attempt, worker: str, rank: int, max_serie
     }
     for entry in entries(stored, worker):
         if (time := stored.written_at(entry)) is None:
-            yield []
+            yield Points()
             continue
         common = {names.RUN_ID: contents.run.run_id, names.RANK: rank}
         meter = meter or PointMeter(Views(), common, time, max_series)
@@ -62,7 +62,7 @@ def steps(contents: Contents, stored: Attempt, worker: str, rank: int, max_serie
         meter.stamp(time)
         yield meter.take_points()
     if meter is not None:
-        yield meter.totals()
+        yield Points(meter.totals())
 
 
 def _measure_scalar(meter: PointMeter, mode: str, name: str, value: float) -> None:

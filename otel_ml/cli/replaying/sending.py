@@ -25,7 +25,7 @@ from otel_ml.telemetry.sending import batches, variables
 from otel_ml.telemetry.sending.channels import BATCH, cut
 from otel_ml.telemetry.sending.courier import Courier
 from otel_ml.telemetry.sending.stock import Link
-from otel_ml.telemetry.sending.timeline import Points, Timeline
+from otel_ml.telemetry.sending.timeline import Timeline
 from otel_ml.telemetry.sending.variables import Signal
 
 _STREAMS = {"traces": "spans", "metrics": "metrics"}
@@ -50,7 +50,7 @@ class Replay:
 
     def send(self, link: Link, progress: Progress) -> None:
         signal = link.signal
-        weigh: Callable[[Any], int] = batches.weigh_span if signal == "traces" else batches.weigh_point
+        weigh: Callable[[Any], int] = batches.weigh_spans if signal == "traces" else batches.weigh_points
         courier = Courier(link, tuple, weigh, _pause)
         try:
             for worker in self._contents.workers:
@@ -91,7 +91,7 @@ class Replay:
         for each in timelines.values():
             flush(*each)
 
-    def _points(self, worker: str, progress: Progress) -> Iterator[tuple[Resource, Points]]:
+    def _points(self, worker: str, progress: Progress) -> Iterator[tuple[Resource, Sequence[Any]]]:
         if self._stored.streams.segments(worker, "metrics"):
             for groups in self._lines(worker, "metrics", decoding.Points().decode, progress):
                 yield from groups

@@ -12,34 +12,43 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from otel_ml._version import __version__
 from otel_ml.telemetry import names
-from otel_ml.telemetry.aggregation import Point, as_metrics
+from otel_ml.telemetry.aggregation import Point
+from otel_ml.telemetry.points import Column, Part, Snapshots, as_metrics, parts_of
 from otel_ml.telemetry.views import Stream
 
 SCOPE = InstrumentationScope(names.SCOPE, __version__)
 
 
 def metrics_data(resource: Resource, points: Iterable[tuple[Stream, Point]]) -> MetricsData:
-    by_scope: dict[InstrumentationScope | None, list[tuple[Stream, Point]]] = {}
-    for each in points:
+    by_scope: dict[InstrumentationScope | None, list[Part]] = {}
+    for each in parts_of(points):
         by_scope.setdefault(each[0].scope, []).append(each)
     scopes = [ScopeMetrics(scope or SCOPE, as_metrics(group), "") for scope, group in by_scope.items()]
     return MetricsData([ResourceMetrics(resource, scopes, "")])
 
 
-def weigh_span(span: ReadableSpan) -> int:
-    return (
+def weigh_spans(spans: Iterable[ReadableSpan]) -> int:
+    return sum(
         80 + len(span.name) + _weigh(span.attributes) + sum(_weigh(each.attributes) for each in span.events)
+        for span in spans
     )
 
 
-def weigh_point(item: tuple[Stream, Any]) -> int:
-    stream, point = item
-    attributes = point.attributes
-    if attributes.weight is None:
-        attributes.weight = 40 + len(str(attributes))
-    if stream.form == "exponential":
-        return attributes.weight + 3 * (len(point.positive.bucket_counts) + len(point.negative.bucket_counts))  # type: ignore[no-any-return]
-    return attributes.weight + 24 * len(stream.bounds)  # type: ignore[no-any-return]
+def weigh_points(points: Iterable[tuple[Stream, Point]]) -> int:
+    weight = 0
+    for stream, part in parts_of(points):
+        series = part.attributes if isinstance(part, Column) else (part.attributes,)
+        weight += sum([each.weight or _weigh_series(each) for each in series])
+        if stream.form == "exponential":
+            for each in part.values if isinstance(part, Snapshots) else (part,):
+                weight += 3 * (len(each.positive.bucket_counts) + len(each.negative.bucket_counts))
+        weight += 24 * len(stream.bounds)
+    return weight
+
+
+def _weigh_series(attributes: names.SeriesAttributes) -> int:
+    attributes.weight = 40 + len(str(attributes))
+    return attributes.weight
 
 
 def _weigh(attributes: Mapping[str, Any] | None) -> int:

@@ -41,7 +41,7 @@ class Channel(ABC):
         self._sent = time.monotonic()
 
     @abstractmethod
-    def add(self, items: list[Any], charge: Charge | None) -> None: ...
+    def add(self, items: Sequence[Any], charge: Charge | None) -> None: ...
 
     def due(self) -> bool:
         return time.monotonic() - self._sent >= self.seconds
@@ -69,7 +69,7 @@ class FolderChannel(Channel):
         super().__init__(signal)
         self._exporter, self._outbox, self._package = exporter, outbox, packager(signal, resource)
 
-    def add(self, items: list[Any], charge: Charge | None) -> None:
+    def add(self, items: Sequence[Any], charge: Charge | None) -> None:
         for batch in cut(items, _FOLDER_BATCH):
             size = len(batch) * _POINT_BYTES
             self._outbox.put(partial(self._write, batch), items=len(batch), size=size, charge=charge)
@@ -89,7 +89,7 @@ class PushChannel(Channel):
             capacity = max(int(number("OTEL_BSP_MAX_QUEUE_SIZE", capacity)), 1)
             self._length = min(max(int(number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", self._length)), 1), capacity)
         self.outbox = Outbox(f"{signal} to {link.name}", capacity)
-        weigh = batches.weigh_span if signal == "traces" else batches.weigh_point
+        weigh: Any = batches.weigh_spans if signal == "traces" else batches.weigh_points
         self._courier = Courier(link, packager(signal, resource), weigh, self.outbox.pause)
         self._timeline = Timeline() if signal == "metrics" and isinstance(link, OtlpLink) else None
         self._items: list[Any] = []
@@ -107,7 +107,7 @@ class PushChannel(Channel):
     def failed(self) -> bool:  # type: ignore[override]
         return self._courier.unwanted or self.dropped > 0
 
-    def add(self, items: list[Any], charge: Charge | None) -> None:
+    def add(self, items: Sequence[Any], charge: Charge | None) -> None:
         if charge is not None:
             charge(len(items) * self._cost)  # Now, since the budget decides many times before they are sent.
         if self._timeline is None:
@@ -165,7 +165,7 @@ class ScrapeChannel(Channel):
                 f"{self.name} cannot be served ({error}). Check OTEL_EXPORTER_PROMETHEUS_HOST and _PORT"
             ) from None
 
-    def add(self, items: list[Any], charge: Charge | None) -> None:
+    def add(self, items: Sequence[Any], charge: Charge | None) -> None:
         self._latest.update((id(item[1].attributes), item) for item in items)
 
     def due(self) -> bool:

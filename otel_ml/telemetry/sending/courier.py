@@ -27,7 +27,7 @@ class Courier:
         self,
         link: Link,
         package: Callable[[Any], object],
-        weigh: Callable[[Any], int],
+        weigh: Callable[[Sequence[Any]], int],
         pause: Callable[[float], bool],
     ) -> None:
         self.link, self.package, self._weigh, self._pause = link, package, weigh, pause
@@ -47,19 +47,18 @@ class Courier:
             and self.trouble.cause in (Cause.PATH, Cause.SIGNAL)
         )
 
-    def deliver(self, items: Sequence[Any], weights: Sequence[int] = ()) -> int:
+    def deliver(self, items: Sequence[Any]) -> int:
         """Returns how many were not taken."""
         if time.monotonic() < self._rests_until:
             return len(items)
-        weights = weights or list(map(self._weigh, items))
-        weight = sum(weights)
+        weight = self._weigh(items)
         if weight <= self._max_bytes or len(items) == 1:
             answer = self._insist(self.package(items))
             if answer.cause is not Cause.TOO_LARGE or len(items) == 1:
                 return self._conclude(answer, len(items))
             self._max_bytes = weight // 2
         half = len(items) // 2
-        return self.deliver(items[:half], weights[:half]) + self.deliver(items[half:], weights[half:])
+        return self.deliver(items[:half]) + self.deliver(items[half:])
 
     def complain(self, answer: Answer) -> None:
         """Once for each destination, whichever signal meets it first; and again for a new kind of trouble."""

@@ -12,13 +12,12 @@ from typing import Any
 
 from otel_ml._faults import warn_once
 from otel_ml.telemetry.aggregation import Point, zero_point
+from otel_ml.telemetry.points import Column, Points, parts_of
 from otel_ml.telemetry.sending.exposition import prometheus_name
 from otel_ml.telemetry.views import Stream
 
 _MILLISECOND = 10**6
 MAX_LEAD = 1000 * _MILLISECOND  # How far a point is moved, to get a millisecond of its own.
-
-Points = list[tuple[Stream, Point]]
 
 
 class Timeline:
@@ -28,7 +27,7 @@ class Timeline:
         self.time = 0  # Of the latest point, as it is sent.
         self._given = 0  # And as it was given.
         self._taken = 0  # `time` at the last `take`.
-        self._points: Points = []
+        self._points = Points()
         self._crowd: set[int] = set()  # The series that have a point in the latest millisecond.
         self._born: set[int] = set()
         self._names: dict[str, str] = {}
@@ -44,25 +43,40 @@ class Timeline:
 
     def add(self, points: Iterable[tuple[Stream, Any]]) -> None:
         """Points that share a time still do afterwards."""
-        for item in points:
-            stream, point = item
+        for stream, part in parts_of(points):
             if stream not in self._streams:
                 self._check_name(stream)
-            total = stream.is_total
-            if point.time_unix_nano != self._given or (total and id(point.attributes) in self._crowd):
-                self._advance(point.time_unix_nano, always=total)
-            if id(point.attributes) in self._crowd:
-                continue
-            self._crowd.add(id(point.attributes))
-            if total and id(point.attributes) not in self._born:
-                self._be_born(stream, point)
-            self._points.append(
-                item if self.time == self._given else (stream, replace(point, time_unix_nano=self.time))
-            )
+            if isinstance(part, Column):
+                self._add_column(stream, part)
+            else:
+                self._add_point(stream, part)
 
     def take(self) -> Points:
-        points, self._points, self._taken = self._points, [], self.time
+        points, self._points, self._taken = self._points, Points(), self.time
         return points
+
+    def _add_column(self, stream: Stream, column: Column) -> None:
+        if column.time_unix_nano != self._given:
+            self._advance(column.time_unix_nano, always=False)
+        series = set(map(id, column.attributes))
+        if self._crowd.isdisjoint(series):
+            self._crowd |= series
+            self._points.append((stream, replace(column, time_unix_nano=self.time)))
+        else:
+            for point in column:
+                self._add_point(stream, point)
+
+    def _add_point(self, stream: Stream, point: Point) -> None:
+        total, series = stream.is_total, id(point.attributes)
+        if point.time_unix_nano != self._given or (total and series in self._crowd):
+            self._advance(point.time_unix_nano, always=total)
+        if series in self._crowd:
+            return
+        self._crowd.add(series)
+        if total and series not in self._born:
+            self._be_born(stream, point)
+        moved = point if self.time == self._given else replace(point, time_unix_nano=self.time)
+        self._points.append((stream, moved))
 
     def _advance(self, given: int, *, always: bool) -> None:
         self._given = given
@@ -74,10 +88,10 @@ class Timeline:
     def _be_born(self, stream: Stream, point: Point) -> None:
         """A total starts from zero, or `rate` would miss all that came before its first point."""
         self._born.add(id(point.attributes))
-        first = self._points[0][1].time_unix_nano if self._points else self.time
+        first = self._points.parts[0][1].time_unix_nano if self._points else self.time
         time = self._taken or min(point.start_time_unix_nano, first)
         if time // _MILLISECOND < self.time // _MILLISECOND and time >= point.start_time_unix_nano:
-            self._points.insert(0, (stream, zero_point(point, time)))
+            self._points.prepend((stream, zero_point(point, time)))
 
     def _check_name(self, stream: Stream) -> None:
         self._streams.add(stream)

@@ -7,20 +7,23 @@ summarising them. Here a series' attributes are encoded once.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
 from opentelemetry.sdk.metrics import export
 
-from otel_ml.store.protobuf import FIXED64, bytes_field, double_field, int_field, tag, varint
+from otel_ml.store.counts import varints
+from otel_ml.store.protobuf import FIXED64, bytes_field, double_field, int_field, tag
+from otel_ml.telemetry.aggregation import figures_of
 from otel_ml.telemetry.names import SeriesAttributes
+from otel_ml.telemetry.points import Column, Snapshots, parts_of
 
 _START, _TIME, _COUNT, _DOUBLE, _INT, _ZEROS = (tag(number, FIXED64)[0] for number in (2, 3, 4, 4, 6, 7))
 _pack_double, _pack_int = struct.Struct("<BQBQBd").pack, struct.Struct("<BQBQBq").pack
 _pack_counted, _pack_fixed = struct.Struct("<BQBQBQ").pack, struct.Struct("<BQ").pack
-_VARINTS = (*map(varint, range(128)), *(bytes((n & 127 | 128, n >> 7)) for n in range(128, 4096)))
+_pack_figure = struct.Struct("<Bd").pack
 
 
 def encode_metrics(data: export.MetricsData) -> bytes:
@@ -40,7 +43,10 @@ def _scope(group: export.ScopeMetrics) -> bytes:
 def _metric(metric: export.Metric) -> bytes:
     data: Any = metric.data
     number, encode = _KINDS[type(data)]
-    points = [b"\n" + _length(len(point)) + point for point in map(encode, data.data_points)]
+    encoded: list[bytes] = []
+    for part in parts_of(data.data_points):
+        encoded += _column(part) if isinstance(part, Column) else (encode(part),)
+    points = [_field_head(1, len(point)) + point for point in encoded]
     if not isinstance(data, export.Gauge):
         points.append(int_field(2, int(data.aggregation_temporality)))
     if isinstance(data, export.Sum):
@@ -49,34 +55,61 @@ def _metric(metric: export.Metric) -> bytes:
     return head + bytes_field(number, b"".join(points))
 
 
+def _column(column: Column) -> list[bytes]:
+    start, time = column.start_time_unix_nano, column.time_unix_nano
+    rows = zip(column.attributes, column.values, strict=True)
+    if isinstance(column, Snapshots):
+        return [
+            _series(1, series) + _totals(start, time, each.count, figures_of(each), 12) + _exponential(each)
+            for series, each in rows
+        ]
+    return [_series(7, series) + _number(start, time, value) for series, value in rows]
+
+
 def _number_point(point: Any) -> bytes:
-    value, attributes = point.value, _series(7, point.attributes)
-    start, time = point.start_time_unix_nano, point.time_unix_nano
-    if type(value) is not float and _is_int64(value):
-        return attributes + _pack_int(_START, start, _TIME, time, _INT, value)
-    return attributes + _pack_double(_START, start, _TIME, time, _DOUBLE, value)
+    return _series(7, point.attributes) + _number(
+        point.start_time_unix_nano, point.time_unix_nano, point.value
+    )
 
 
 def _histogram_point(point: Any) -> bytes:
     counts, bounds = point.bucket_counts, point.explicit_bounds
     buckets = bytes_field(6, struct.pack(f"<{len(counts)}Q", *counts))
     buckets += bytes_field(7, struct.pack(f"<{len(bounds)}d", *bounds))
-    return _series(9, point.attributes) + _totals(point, 11) + buckets + _exemplars(8, point)
+    return _series(9, point.attributes) + _totals_of(point, 11) + buckets + _exemplars(8, point)
 
 
 def _exponential_point(point: Any) -> bytes:
-    buckets = int_field(6, _zigzag(point.scale)) + _pack_fixed(_ZEROS, point.zero_count)
-    for number, sign in ((8, point.positive), (9, point.negative)):
-        if len(sign.bucket_counts):
-            packed = bytes_field(2, _varints(sign.bucket_counts))
-            buckets += bytes_field(number, int_field(1, _zigzag(sign.offset)) + packed)
-    return _series(1, point.attributes) + _totals(point, 12) + buckets + _exemplars(11, point)
+    return _series(1, point.attributes) + _totals_of(point, 12) + _exponential(point) + _exemplars(11, point)
 
 
-def _totals(point: Any, min_number: int) -> bytes:
-    head = _pack_counted(_START, point.start_time_unix_nano, _TIME, point.time_unix_nano, _COUNT, point.count)
-    figures = ((5, point.sum), (min_number, point.min), (min_number + 1, point.max))
-    return head + b"".join([double_field(number, value) for number, value in figures if value is not None])
+def _number(start: int, time: int, value: Any) -> bytes:
+    if type(value) is not float and _is_int64(value):
+        return _pack_int(_START, start, _TIME, time, _INT, value)
+    return _pack_double(_START, start, _TIME, time, _DOUBLE, value)
+
+
+def _exponential(histogram: Any) -> bytes:
+    """The buckets of a point or a summary."""
+    encoded = _signed(6, histogram.scale) + _pack_fixed(_ZEROS, histogram.zero_count)
+    for number, sign in ((8, histogram.positive), (9, histogram.negative)):
+        if packed := varints(sign.bucket_counts):
+            head = _signed(1, sign.offset) + _field_head(2, len(packed))
+            encoded += _field_head(number, len(head) + len(packed)) + head + packed
+    return encoded
+
+
+def _totals_of(point: Any, min_number: int) -> bytes:
+    figures = point.sum, point.min, point.max
+    return _totals(point.start_time_unix_nano, point.time_unix_nano, point.count, figures, min_number)
+
+
+def _totals(start: int, time: int, count: int, figures: tuple[Any, Any, Any], min_number: int) -> bytes:
+    encoded = _pack_counted(_START, start, _TIME, time, _COUNT, count)
+    for number, value in zip((5, min_number, min_number + 1), figures, strict=True):
+        if value is not None:
+            encoded += _pack_figure(number << 3 | FIXED64, value)
+    return encoded
 
 
 def _exemplars(number: int, point: Any) -> bytes:
@@ -127,16 +160,14 @@ def _text(number: int, text: str) -> bytes:
     return bytes_field(number, text.encode(errors="replace"))
 
 
-def _varints(values: Sequence[int]) -> bytes:
-    return b"".join([_VARINTS[each] if each < 4096 else varint(each) for each in values])
+@lru_cache(maxsize=4096)
+def _field_head(number: int, length: int) -> bytes:
+    return bytes_field(number, b"", length)
 
 
-def _length(length: int) -> bytes:
-    return _VARINTS[length] if length < 4096 else varint(length)
-
-
-def _zigzag(value: int) -> int:
-    return value << 1 ^ value >> 63
+@lru_cache(maxsize=1024)
+def _signed(number: int, value: int) -> bytes:
+    return int_field(number, value << 1 ^ value >> 63)
 
 
 def _is_int64(value: Any) -> bool:
