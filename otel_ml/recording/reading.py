@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 from otel_ml import tensors
-from otel_ml._faults import warn_once
+from otel_ml._faults import let_through, warn_once
 from otel_ml.recording import containers
 from otel_ml.recording.catalog import Use
 from otel_ml.telemetry.step import Reading, Step
@@ -70,19 +70,25 @@ _wish = lru_cache(maxsize=256)(_Wish)
 
 def read(step: Step, found: Iterable[tuple[str, Any, tuple[Use, ...]]], *, settled: bool) -> list[Reading]:
     """Read each `(name, array, uses)` into `step`. What cannot be read is skipped, with one warning."""
-    readings, to_summarise = [], []
+    readings, glanced, glances, to_summarise = [], [], [], []
     for name, array, uses in found:
         wish = _wish(uses)
         try:
-            reading = _read_one(name, array, wish)
+            seen = tensors.glance(array, values=wish.raw)
+            reading = _read_one(name, array, wish, seen)
         except Exception as error:  # The array is the user's, and so are the ways in which it can fail.
             _skip(name, error)
             continue
         if reading is not None:
             reading.settled = settled
             readings.append(reading)
-            if wish.summary and reading.summary is None:
+            if wish.summary and seen is not None:
+                glanced.append(reading)
+                glances.append(seen)
+            elif wish.summary:
                 to_summarise.append((reading, array))
+    for reading, summary in zip(glanced, tensors.summarize_glanced(glances), strict=True):
+        reading.summary = summary
     if failed := _summarise(step, to_summarise):
         readings = [reading for reading in readings if reading.name not in failed]
     step.keep(readings)
@@ -119,9 +125,9 @@ def leaves_of(name: str, value: Any) -> dict[str, Any]:
     return found
 
 
-def _read_one(name: str, array: Any, wish: _Wish) -> Reading | None:
-    if seen := tensors.glance(array, summary=wish.summary, values=wish.raw):
-        reading = Reading(name, wish.uses, seen.shape, seen.summary, seen.values)
+def _read_one(name: str, array: Any, wish: _Wish, seen: tensors.Glance | None) -> Reading | None:
+    if seen is not None:
+        reading = Reading(name, wish.uses, seen.shape, None, seen.values)
     elif tensors.has_data(array):
         reading = Reading(name, wish.uses, tensors.shape_of(array), shard=shard_of(array))
         try:
@@ -142,6 +148,7 @@ def _summarise(step: Step, wanted: list[tuple[Reading, Any]]) -> set[str]:
     try:
         pending = tensors.summarize_later([array for _, array in wanted])
     except Exception as error:
+        let_through(error)
         if len(wanted) > 1:
             return set().union(*(_summarise(step, [one]) for one in wanted))
         reading = wanted[0][0]
@@ -158,4 +165,5 @@ def _summarise(step: Step, wanted: list[tuple[Reading, Any]]) -> set[str]:
 
 
 def _skip(name: str, error: Exception) -> None:
+    let_through(error)
     warn_once(("tensor", name), f"the tensor {name!r} is not recorded: {error}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +10,16 @@ from numpy.typing import NDArray
 
 from otel_ml.tensors import _host
 from otel_ml.tensors._sources import is_tensor
-from otel_ml.tensors._summarize import span_finder
+from otel_ml.tensors._summarize import span_in_host
 from otel_ml.tensors.summary import Summary
 
 _TYPES = {kind: np.dtype(kind).str for kind in "efd"}
 
 
 class Glance(NamedTuple):
+    array: Any
+    span: _host.Span
     shape: tuple[int, ...]
-    summary: Summary | None
     values: NDArray[Any] | None
 
 
@@ -33,9 +35,9 @@ class _Memory:
         }
 
 
-def glance(array: Any, *, summary: bool, values: bool) -> Glance | None:
-    """As `shape_of`, `summarize` and `to_numpy` would answer; or None if they have to be asked."""
-    if _host.kernel == "numpy" or not is_tensor(array) or not (span := span_finder()(array)):
+def glance(array: Any, *, values: bool) -> Glance | None:
+    """As `shape_of` and `to_numpy` would answer; or None if they have to be asked."""
+    if not is_tensor(array) or not (span := span_in_host(array)):
         return None
     address, _, kind = span
     shape, copy = tuple(map(int, array.shape)), None
@@ -43,4 +45,9 @@ def glance(array: Any, *, summary: bool, values: bool) -> Glance | None:
         if kind == "H" or not array.is_contiguous():
             return None
         copy = np.array(_Memory(address, shape, kind), order="C")
-    return Glance(shape, _host.summarize_spans((span,)) if summary else None, copy)
+    return Glance(array, span, shape, copy)
+
+
+def summarize_glanced(glances: Sequence[Glance]) -> list[Summary]:
+    """The arrays must not have changed since."""
+    return _host.summarize_each([each.span for each in glances], glances)

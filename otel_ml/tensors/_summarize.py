@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from otel_ml.tensors import _host
 from otel_ml.tensors._sources import is_tensor, values_of
 from otel_ml.tensors._uncompiled import uncompiled
@@ -50,12 +52,16 @@ def summarize(array: object) -> Summary:
 def summarize_later(arrays: Sequence[object]) -> Pending:
     """Summarise arrays as they are now, without waiting for any device. They may be changed at once."""
     summaries: dict[int, Summary] = {}
+    spans: dict[int, _host.Span] = {}
     on_devices: dict[torch.device, dict[int, Any]] = {}
     for place, array in enumerate(arrays):
         if is_tensor(array) and _is_on_device(array):
             on_devices.setdefault(array.device, {})[place] = array
+        elif span := span_in_host(array):
+            spans[place] = span
         else:
             summaries[place] = _summarize_on_host(array)
+    summaries.update(zip(spans, _host.summarize_each(list(spans.values()), arrays), strict=True))
     if not on_devices:
         return Pending(summaries)
     from otel_ml.tensors._torch_device import Batch
@@ -68,14 +74,24 @@ def _is_on_device(array: object) -> bool:
 
 
 def _summarize_on_host(array: object) -> Summary:
-    if _host.kernel != "numpy" and is_tensor(array) and (span := span_finder()(array)):
-        return _host.summarize_spans((span,))
+    if span := span_in_host(array):
+        return _host.summarize_each([span], array)[0]
     with values_of(array) as values:
         return _host.summarize_values(values)
 
 
+def span_in_host(array: object) -> _host.Span | None:
+    """Where the C kernel can read an ordinary array as it lies."""
+    if _host.kernel == "numpy":
+        return None
+    if type(array) is np.ndarray:
+        is_plain = array.dtype.char in "efd" and array.dtype.isnative and array.flags.forc
+        return (array.ctypes.data, array.size, array.dtype.char) if is_plain else None
+    return _span_finder()(array) if is_tensor(array) else None
+
+
 @functools.cache
-def span_finder() -> Callable[[torch.Tensor], _host.Span | None]:
+def _span_finder() -> Callable[[torch.Tensor], _host.Span | None]:
     """An import statement takes a microsecond even when the module is loaded, too long for each tensor."""
     from otel_ml.tensors._torch_spans import span_of
 

@@ -352,11 +352,11 @@ def test_dispatch_modes_see_none_of_it(path):
 def test_a_glance_agrees_with_the_long_way_and_leaves_the_tensor_free(dtype):
     tensor = torch.linspace(-2, 3, 24).reshape(2, 3, 4).to(dtype)
     expected = tensor.clone().numpy()
-    seen = tensors.glance(tensor, summary=True, values=True)
+    seen = tensors.glance(tensor, values=True)
     if tensors.kernel_name() == "numpy":
         assert seen is None
         return
-    assert (seen.shape, seen.summary) == ((2, 3, 4), tensors.summarize(expected))
-    assert tensors.glance(tensor.transpose(0, 1), summary=True, values=True) is None
+    assert (seen.shape, *tensors.summarize_glanced([seen])) == ((2, 3, 4), tensors.summarize(expected))
+    assert tensors.glance(tensor.transpose(0, 1), values=True) is None
     tensor.zero_().resize_(1000)
     np.testing.assert_array_equal(seen.values, expected, strict=True)
