@@ -135,9 +135,8 @@ def _mark(declared: Component, marked: Any) -> Any:
 
 
 def _timed(declared: Component, marked: Any, once: bool = False) -> Any:
-    if type(marked) is FunctionType or isinstance(marked, staticmethod | classmethod):
-        return timed(declared, marked, once=once)
-    return stand_in(declared, marked, once)
+    is_plain = type(marked) is FunctionType or isinstance(marked, staticmethod | classmethod)
+    return timed(declared, marked, once=once) if is_plain else stand_in(declared, marked, once)
 
 
 def _mark_class(declared: Component, kind: type) -> None:

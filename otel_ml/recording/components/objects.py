@@ -5,6 +5,7 @@ A function around it would lose its type, its attributes and its way of binding,
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 from collections.abc import Callable
@@ -23,7 +24,6 @@ _PROTOCOLS = (
     "__len__", "__bool__", "__iter__", "__getitem__", "__setitem__", "__delitem__", "__contains__",
     "__enter__", "__exit__", "__aenter__", "__aexit__", "__or__", "__ror__",
 )  # fmt: skip
-_COPYING = ("__copy__", "__deepcopy__")  # The target's own would lose the mark.
 
 _set = object.__setattr__
 
@@ -53,13 +53,13 @@ class _Marked:
         _set(self, "_otel_ml_call", call)
         _set(self, "__module__", getattr(target, "__module__", None))
 
-    __dict__ = property(attrgetter("__wrapped__.__dict__"))  # type: ignore[assignment]
+    __dict__ = property(attrgetter("__wrapped__.__dict__"))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._otel_ml_call(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _COPYING:
+        if name == "__deepcopy__":  # The target's own would lose the mark.
             raise AttributeError(name)
         found = getattr(target := self.__wrapped__, name)
         if type(found) is MethodType and found.__self__ is target and type(found.__func__) is FunctionType:
@@ -71,6 +71,9 @@ class _Marked:
 
     def __delattr__(self, name: str) -> None:
         delattr(self.__wrapped__, name)
+
+    def __copy__(self) -> Any:
+        return stand_in(self._otel_ml_declared, copy.copy(self.__wrapped__), self._otel_ml_once)
 
     def __reduce_ex__(self, protocol: object) -> str | tuple[Any, ...]:
         """Under a decorator, it has taken its target's name."""
@@ -103,8 +106,7 @@ class _MarkedDescriptor(_Marked):
         return _class_for(type(bound), False, False)(self._otel_ml_declared, bound, call)
 
 
-@functools.lru_cache(maxsize=256)
-def _class_for(kind: Any, binds: bool, lazy: bool) -> type[_Marked]:
+def _new_class(kind: Any, binds: bool, lazy: bool) -> type[_Marked]:
     def forwarded(name: str) -> property:
         return property(lambda self: getattr(self.__wrapped__, name, None))
 
@@ -115,6 +117,9 @@ def _class_for(kind: Any, binds: bool, lazy: bool) -> type[_Marked]:
     if lazy:  # A framework that inspects `__call__` must find the coroutine or the generator.
         members["__call__"] = property(attrgetter("_otel_ml_call"))
     return type(kind.__name__, (_MarkedDescriptor if binds else _Marked,), members)
+
+
+_class_for: Callable[[type, bool, bool], type[_Marked]] = functools.lru_cache(maxsize=256)(_new_class)
 
 
 def _as_method(target: Any) -> Callable[..., Any]:

@@ -52,9 +52,9 @@ def test_an_object_keeps_its_type_attributes_and_protocols(record):
     assert vars(marked) == vars(original) == {"separator": "-"}
     with record():
         assert marked.at(",")("a,b") == ["a", "b"] == original("a,b")
-        for other in (copy.deepcopy(marked), pickle.loads(pickle.dumps(marked))):
+        for other in (copy.copy(marked), copy.deepcopy(marked), pickle.loads(pickle.dumps(marked))):
             assert other.at(";")("a;b") == ["a", "b"] and original.separator == ","
-    assert counts() == {"Tokenizer": 3}
+    assert counts() == {"Tokenizer": 4}
 
 
 def test_what_pickled_still_pickles(record):
