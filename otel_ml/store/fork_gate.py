@@ -1,6 +1,6 @@
-"""Keep a fork from landing in the middle of a network client's set-up on another thread.
+"""Keep a fork from landing in the middle of a set-up on another thread.
 
-The set-up imports modules and initialises OpenSSL, under locks that a child would inherit held. Any child
+A set-up imports modules or initialises OpenSSL, under locks that a child would inherit held. Any child
 that then used `ssl`, such as a data loader's worker, would hang.
 """
 
@@ -11,6 +11,10 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+
+# Its fork hooks come in a pair. Were they added while a fork waits here, only the second would run, and fail.
+with contextlib.suppress(RuntimeError):  # The interpreter is shutting down.
+    import concurrent.futures.thread  # noqa: F401
 
 # A set-up that takes longer is waiting for the network, and there it holds no lock.
 _PATIENCE = 2.0

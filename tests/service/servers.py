@@ -33,13 +33,13 @@ class Server:
 
 @contextmanager
 def serving(arguments, folder, workers, **variables):
-    """Python with these arguments and then a port. It is ended by SIGTERM, as a scheduler would."""
+    """Python with these arguments, the last of which gets a port. SIGTERM ends it, as a scheduler would."""
     (port,) = free_ports(1)
     server = Server(port, folder / "server.log")
     paths = os.pathsep.join(map(str, (ROOT, ROOT / "examples", folder)))
     environment = {**os.environ, "PYTHONPATH": paths, **{key: str(value) for key, value in variables.items()}}
     with open(folder / "server.log", "w") as log:
-        command = [sys.executable, *arguments, str(port)]
+        command = [sys.executable, *arguments[:-1], arguments[-1].format(port)]
         process = psutil.Popen(command, cwd=folder, env=environment, stdout=log, stderr=subprocess.STDOUT)
 
     def ready():
@@ -64,5 +64,5 @@ def serving(arguments, folder, workers, **variables):
 
 def uvicorn(app, workers):
     # On a busy machine, a worker that is still importing would be taken for dead.
-    options = f"--workers {workers} --timeout-worker-healthcheck 240 --no-access-log --host 127.0.0.1 --port"
-    return ["-m", "uvicorn", app, *options.split()]
+    options = f"--workers {workers} --timeout-worker-healthcheck 240 --no-access-log --host 127.0.0.1"
+    return ["-m", "uvicorn", app, *options.split(), "--port={}"]

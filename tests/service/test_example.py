@@ -90,7 +90,7 @@ def test_two_workers_under_load(backends, tmp_path):
 
 
 def test_workers_that_were_forked(backends, tmp_path):
-    with serving(["-c", PRELOAD], tmp_path, 2, **variables(backends, "forked")) as server:
+    with serving(["-c", PRELOAD, "{}"], tmp_path, 2, **variables(backends, "forked")) as server:
         sent = load_both_workers(server)
     eventually(lambda: sum(counted(backends, "forked", "Classifier")) == sent + 5)
     assert len(counts := counted(backends, "forked", "Classifier")) == 3 and 5 in counts

@@ -12,6 +12,7 @@ from otel_ml.cli import main
 from otel_ml.store import components
 from tests.backends.servers import eventually
 from tests.recorded import Recorded, python
+from tests.s3_server import s3  # noqa: F401
 from tests.service.servers import serving, uvicorn
 
 WORKERS = """
@@ -70,6 +71,37 @@ def test_each_worker_has_a_series_of_its_own(backends, tmp_path, start):
     series = f'ml_component_duration_seconds_count{{job="{start}"}}'
     eventually(lambda: backends.prometheus.value(f"sum({series})") == 30)
     assert sorted(each["value"][1] for each in backends.prometheus.query(series)) == ["10", "20"]
+
+
+def test_a_fork_during_another_threads_first_call(tmp_path):
+    script = """
+        import faulthandler, multiprocessing, sys, threading, time
+        import otel_ml
+        from otel_ml.store import fork_gate
+
+        class SlowImport:
+            def find_spec(self, name, *rest):
+                if name.endswith("components.tracing") and not importing.is_set():
+                    spec = next(filter(None, (each.find_spec(name, *rest) for each in sys.meta_path[1:])))
+                    execute = spec.loader.exec_module
+                    spec.loader.exec_module = lambda it: (importing.set(), time.sleep(0.5), execute(it))
+                    return spec
+
+        def child():
+            faulthandler.dump_traceback_later(60, exit=True)
+            stage()
+
+        stage, importing = otel_ml.component("stage")(lambda: None), threading.Event()
+        fork_gate._PATIENCE = 60
+        otel_ml.init("run")
+        sys.meta_path.insert(0, SlowImport())
+        (first := threading.Thread(target=stage)).start()
+        assert importing.wait(60)
+        (worker := multiprocessing.get_context("fork").Process(target=child)).start()
+        worker.join(), first.join()
+    """
+    assert "Traceback" not in python(script, tmp_path).stderr
+    assert [row.count for row in components.read(Recorded(tmp_path / "run").run)] == [2]
 
 
 def test_a_forked_worker_flushes_the_applications_providers(receiver, tmp_path):
@@ -139,6 +171,18 @@ def test_uvicorn_leaves_every_request_in_one_run_when_it_is_terminated(tmp_path,
     main(["show", str(tmp_path / "run"), "--json"])
     assert json.loads(capsys.readouterr().out)["components"]["predict"]["count"] == 101
     assert "otel-ml show run" in server.log
+
+
+@pytest.mark.parametrize("place", ["disk", "s3"])
+def test_gunicorn_preloads_and_forks(tmp_path, request, place):
+    (tmp_path / "app.py").write_text(APP + "predict()\n")
+    location = request.getfixturevalue("s3").url if place == "s3" else tmp_path
+    options = "--preload --workers 2 --timeout 240 --no-control-socket --bind 127.0.0.1:{}"
+    arguments = ["-m", "gunicorn", "app:app", "-k", "uvicorn.workers.UvicornWorker", *options.split()]
+    with serving(arguments, tmp_path, 2, OTEL_ML_OUT_DIR=f"{location}/run") as server:
+        assert server.load(["/predict"] * 40) == [200] * 40
+    run = otel_ml.open_run(f"{location}/run")
+    assert [row.count for row in components.read(run)] == [41] and run.attempts() == [1] and run.finished
 
 
 def test_a_services_folder_stays_under_its_cap_and_keeps_its_figures(record):

@@ -14,6 +14,7 @@ from otel_ml._faults import contain, warn_once
 from otel_ml.recording.components import calls
 from otel_ml.recording.components.calls import BATCH, Call
 from otel_ml.recording.components.declaring import Component
+from otel_ml.store.fork_gate import Gate
 from otel_ml.telemetry.stamps import OTHER, now
 from otel_ml.telemetry.step import PREDICT, TRAIN
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 MAX_SERIES = 500
 OVERFLOW = Component("overflow")
 _MOST_WAITING = 8 * BATCH  # Calls of one series, before a caller waits for its turn to count them.
+_IMPORTING = Gate()  # A child that is forked meanwhile would wait for the imports' locks for ever.
 
 
 class Series:
@@ -68,7 +70,8 @@ class Ledger:
 
     def find(self, component: Component, outer: Call | None) -> Series:
         if not self.in_use:
-            self._start()
+            with _IMPORTING.closed():
+                self._start()
         mode = component.mode or (PREDICT if outer is None else outer.series.mode)
         pipeline = component.name if outer is None else outer.series.pipeline
         recursive = _is_under(outer, component.name, mode)
