@@ -39,12 +39,12 @@ step()
 gc.collect()  # Or the one that the imports leave nearly due is charged to a later stage.
 """
 OFF, ON, SDK = (
-    "Off, with `import otel_ml`",
+    "Off",
     "On, before anything is recorded",
     "Peer: import the SDK's tracing",
 )
 PLAIN = (
-    [(OFF, f"{READ_PTH}\nimport otel_ml")],
+    [(OFF, READ_PTH), ("Off: `import otel_ml`", "import otel_ml")],
     [(SDK, "import opentelemetry.sdk.trace")],
     [(ON, SWITCH_ON), ("Its exit, with nothing recorded", EXIT)],
     [

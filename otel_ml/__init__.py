@@ -3,12 +3,9 @@
 Each name is imported when it is first used, so importing this package costs nothing and claims nothing.
 """
 
-from importlib import import_module
-
-from otel_ml._version import __version__ as __version__
-
 TYPE_CHECKING = False  # Type checkers know this name, and importing `typing` would take milliseconds.
 if TYPE_CHECKING:
+    from otel_ml._version import __version__ as __version__
     from otel_ml.adapters.session import *  # noqa: F403
     from otel_ml.collections import *  # noqa: F403
     from otel_ml.diagnosis.rule import Rule as Rule
@@ -27,6 +24,7 @@ if TYPE_CHECKING:
     from otel_ml.tensors import summarize as summarize
 
 _EXPORTS = {
+    "_version": "__version__",
     "adapters.session": "init shutdown watch callback get_collections",
     "recording.api": "step phase save_scalar save_tensor",
     "recording.iterating": "steps",
@@ -55,13 +53,15 @@ _EXPORTS = {
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
 if not TYPE_CHECKING:
-    __all__ = list(_MODULE_OF)
+    __all__ = [name for name in _MODULE_OF if name != "__version__"]
 
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'otel_ml' has no attribute {name!r}")
+        from importlib import import_module  # It brings `warnings`, and would double this package's cost.
+
         value = globals()[name] = getattr(import_module(f"otel_ml.{_MODULE_OF[name]}"), name)
         return value
 
     def __dir__() -> list[str]:
-        return [*_MODULE_OF, "__version__"]
+        return list(_MODULE_OF)

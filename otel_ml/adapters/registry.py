@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import NamedTuple
@@ -75,6 +76,10 @@ class Adapters:
             instrument = options.instrument and not is_disabled(name, options.settings)
             for module in entry.modules:
                 self._watcher.when_imported(module, partial(self._add, entry, module, instrument))
+
+    def when_imported(self, module: str, callback: Callable[[], None]) -> None:
+        """Now, or once the program imports it, unless `stop` comes first."""
+        self._watcher.when_imported(module, callback)
 
     def watch(self, model: object, name: str | None) -> None:
         # PyTorch last: a Keras model may be a torch module too.

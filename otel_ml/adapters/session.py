@@ -284,7 +284,7 @@ def _start(session: Session) -> None:
     share.announce(session._options.origin, session._options.settings.out_dir)
     session._adapters.start()
     session._endings.start()
-    children.invite()
+    session._adapters.when_imported("multiprocessing", children.invite)
 
 
 def follow(options: Options) -> None:

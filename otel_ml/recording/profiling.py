@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from otel_ml._faults import contain, warn_once
@@ -14,6 +12,9 @@ from otel_ml.telemetry.stamps import PAUSE, PHASE_NAMES, now
 from otel_ml.telemetry.step import PREDICT, TRAIN
 
 if TYPE_CHECKING:
+    from pathlib import Path
+    from tempfile import TemporaryDirectory
+
     from otel_ml.recording.recorder import Recorder
     from otel_ml.recording.run import MarkedStep
 
@@ -99,7 +100,7 @@ class Profiling:
         self._recorder, self._guess = recorder, guess
         self.profilers: dict[str, Profiler] = {}
         self.asked_for = recorder.options.settings.profile_steps  # None once they are past.
-        self._own: tuple[Profiler, tempfile.TemporaryDirectory[str], str] | None = None
+        self._own: tuple[Profiler, TemporaryDirectory[str], str] | None = None
         self._reached = 0  # The last step that began under it.
         self._pauses: list[tuple[int, int]] = []  # Starting and stopping take long, and are no step's doing.
         self._watch()
@@ -161,6 +162,8 @@ class Profiling:
         self._watch()
         if own is None:
             return
+        from pathlib import Path
+
         profiler, scratch, name = own
         try:
             with scratch:
@@ -186,9 +189,12 @@ class Profiling:
         return PREDICT if mode == PREDICT and not self._recorder.lane(TRAIN).upcoming else TRAIN
 
     def _start(self, mode: str, steps: range, framework: str | None) -> None:
+        from pathlib import Path  # These two would add an eighth to every start.
+        from tempfile import TemporaryDirectory
+
         likely = filter(None, map(self.profilers.get, [framework] if framework else self._guess()))
         profiler = max(likely, key=lambda each: each.has_computed(), default=None)
-        folder, scratch = self._recorder.pipeline.folder, tempfile.TemporaryDirectory(prefix="otel-ml-")
+        folder, scratch = self._recorder.pipeline.folder, TemporaryDirectory(prefix="otel-ml-")
         try:
             if profiler is None or folder is None:
                 raise LookupError("it needs PyTorch, TensorFlow or JAX")
