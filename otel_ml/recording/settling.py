@@ -15,9 +15,11 @@ def finish_late(step: Step) -> None:
     try:
         for late in step.late:
             late.finish(step)
-    except TimeoutError as error:
-        warn_once("stuck accelerator", f"{error}, so the last steps lack their values")
+    except Exception as error:  # A gradient with no summary would be taken for one that is not finite.
         step.readings = {name: each for name, each in step.readings.items() if each.summary is not None}
+        if not isinstance(error, TimeoutError):
+            raise
+        warn_once("stuck accelerator", f"{error}, so the last steps lack their values")
     step.late = ()
     if step.device_times:
         _move_to_device_time(step, step.device_times)

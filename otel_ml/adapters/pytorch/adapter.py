@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from otel_ml.adapters.pytorch.evidence.recompiles import Recompiles
 from otel_ml.adapters.pytorch.forward import Forward
 from otel_ml.adapters.pytorch.marking import Marking
 from otel_ml.adapters.pytorch.private import tracing
+from otel_ml.adapters.pytorch.replays import replay
 from otel_ml.adapters.pytorch.steady import Steadying
 from otel_ml.adapters.pytorch.updates import Updates
 from otel_ml.adapters.pytorch.waiting import Waiting
@@ -48,6 +50,7 @@ class PyTorchAdapter(Adapter):
         self._patch_waits()
         self._patch_backward()
         self._patch_optimizers()
+        self._wrap([torch.cuda.CUDAGraph], "replay", partial(replay, self.context))
         Waiting(self.context, self.patches).instrument()
         if (setter := private_distributed.group_setter()) is not None:
             self._wrap([setter[0]], setter[1], ranks.group_made)

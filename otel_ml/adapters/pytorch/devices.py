@@ -112,7 +112,7 @@ class Arrival:
     __slots__ = ("_clock", "_moment", "_tensor")
 
     def __init__(self, tensor: torch.Tensor, clock: Clock | None) -> None:
-        self._clock, self._moment = clock, clock and streams.fetch(tensor)
+        self._clock, self._moment = clock, None if clock is None else streams.fetch(tensor)
         self._tensor = tensor.clone() if self._moment is None else self._moment.brings
 
     def ready(self) -> bool:

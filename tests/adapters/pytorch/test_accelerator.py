@@ -141,3 +141,17 @@ def test_a_hash_does_not_depend_on_the_tensors_beside_it(monkeypatch):
     assert fingerprints.hash_on_device(tensors).tolist() == alone
     rows = torch.randn(2, 1024)
     assert len(set(fingerprints.hash_on_device([rows, rows.flip(0)]).tolist())) == 2
+
+
+def test_a_marked_replay_of_a_graph_takes_the_devices_time(record, device, monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: device.launch(KERNEL))
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        train(model, optimizer, criterion, loader(1))
+        otel_ml.watch(model)
+        for number in otel_ml.steps(range(4)):
+            torch.cuda.CUDAGraph.replay(None)
+            otel_ml.save_scalar("loss", torch.tensor(float(number)))
+    assert recorded.values("loss")[1:] == [0, 1, 2, 3]
+    assert (recorded.durations()[1:] >= KERNEL * 0.99).all()
+    assert recorded.summary("gradient/Net_fc1.weight", 2).count == 32
