@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from otel_ml.recording.run import MarkedStep, Run
+from otel_ml.recording.streaks import Read, Streak
 from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN
 
 _MODES = (TRAIN, EVAL, PREDICT)
+_REST = 100  # Steps before the next try, after a streak that never got going.
 
 
 class Driver:
@@ -24,6 +26,7 @@ class Driver:
         self._own = False
         self._last: MarkedStep | None = None
         self._closed = False
+        self._resting = 0
         run.settle_loop()
         for mode in _MODES:
             run.recorder.lane(mode).claim()
@@ -51,10 +54,20 @@ class Driver:
             self._run.profiling.step_begins(step, self._profiler, marks=self._marks)
         return step
 
+    def streak(self, read: Read, width: int) -> Streak | None:
+        """One that begins with the open step, if that is ordinary. It lasts until `end`."""
+        if self._resting:
+            self._resting -= 1
+        elif self._own and self.step is not None and Streak.suits(self.step):
+            return Streak(self.step, read, width)
+        return None
+
     def end(self, error: BaseException | None = None, *, counts: bool = True) -> None:
         """With `counts` false it turned out to be no step, and its number is given to the next."""
         step, self.step = self.step, None
         if step is not None and self._own:
+            if step.streak is not None and step.streak.first == step.number and step.has_values:
+                self._resting = _REST
             if not counts:
                 self._run.recorder.lane(step.mode).give_back(step.number)
             self._run.end(step, None if error is None else type(error), counts)

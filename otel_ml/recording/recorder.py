@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -195,10 +195,10 @@ class Recorder:
         if len(finished) >= BATCH:
             self.drain()
 
-    def finish_alike(self, mode: str, steps: Alike) -> None:
-        """Number and finish one or more steps that ran before their lane's `quiet_until`."""
+    def finish_alike(self, mode: str, steps: Alike, numbers: Sequence[int] = ()) -> None:
+        """One or more steps that ran before their lane's `quiet_until`. Without `numbers`, the next ones."""
         lane = self.lanes[mode]
-        numbers = lane.take_numbers(len(steps.starts))
+        numbers = numbers or lane.take_numbers(len(steps.starts))
         if self.waits.ended or self._waiting or self.halt.armed:
             for row in pack_alike(steps, numbers, numbers):
                 self.finish(unpack(row, mode))

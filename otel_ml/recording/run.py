@@ -21,6 +21,7 @@ from otel_ml.telemetry.step import Afterthought, Step
 
 if TYPE_CHECKING:
     from otel_ml.recording.catalog import Look, Use
+    from otel_ml.recording.streaks import Streak
     from otel_ml.telemetry.doorway import Doorway
 
 MAX_SCALARS = 10_000
@@ -37,6 +38,7 @@ class MarkedStep(Step):
     loop: Loop | None = None  # What adapters see inside it.
     doorway: Doorway | None = None
     marker: Marker | None = None  # In a profiler.
+    streak: Streak | None = None  # It stands for each of that one's steps in turn.
     exclusive = False  # Its framework is built on another, whose adapter keeps out of it.
     iterating = False  # It was begun by `steps`, which cannot always tell when its loop was left.
     fetching = False  # It has no batch yet, and so no number.
@@ -57,6 +59,7 @@ class Run:
         self.components = self.recorder.components
         self.loops = Loops(self.recorder)
         self.profiling = Profiling(self.recorder, self._likely_frameworks)
+        self.streaks: set[Streak] = set()
         self.closed = False
         self.is_traced: Callable[[], bool] | None = (
             None  # Set by an adapter: the code that runs is being compiled.
@@ -91,6 +94,8 @@ class Run:
             warn_once("traced step", "a step that is marked inside a compiled function is not recorded")
             return None
         recorder, loop, outer = self.recorder, self.loops.thread.loop, _current()
+        if outer is not None and outer.streak is not None:
+            outer.streak.catch_up()  # Steps are finished in order.
         if outer is not None and (outer := self.current()) is not None and outer.mode == mode:
             if not (iterating and outer.iterating):
                 return None
@@ -129,6 +134,8 @@ class Run:
         if step.end:
             return
         step.end = now()
+        if step.streak is not None:
+            step.streak.end()
         outer = step.outer
         if _current() is step:
             _make_current(outer)
@@ -304,6 +311,8 @@ class Run:
 
     def catch_up(self) -> None:
         self.loops.catch_up()
+        for streak in list(self.streaks):
+            streak.catch_up()
 
     def undecided(self) -> list[Step]:
         return self.loops.undecided()
@@ -323,6 +332,7 @@ class Run:
             while (step := self.current()) is not None:
                 self.end(step, None)
             self.loops.flush()
+            self.catch_up()
             self.profiling.close()
         finally:
             self.recorder.close()
