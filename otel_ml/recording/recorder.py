@@ -313,9 +313,12 @@ class Recorder:
         from otel_ml.recording.settling import finish_late
 
         with self.lock:
-            everything |= len(self._waiting) > MAX_WAITING
-            while self._waiting and (everything or all(late.ready() for late in self._waiting[0].late)):
+            # Waiting for the newest as well would leave the accelerator with nothing to do.
+            most = 0 if everything else MAX_WAITING // (2 if len(self._waiting) > MAX_WAITING else 1)
+            while self._waiting:
                 step = self._waiting[0]
+                if len(self._waiting) <= most and not all(late.ready() for late in step.late):
+                    break
                 try:
                     finish_late(step)
                 except Exception as error:

@@ -155,3 +155,14 @@ def test_a_marked_replay_of_a_graph_takes_the_devices_time(record, device, monke
     assert recorded.values("loss")[1:] == [0, 1, 2, 3]
     assert (recorded.durations()[1:] >= KERNEL * 0.99).all()
     assert recorded.summary("gradient/Net_fc1.weight", 2).count == 32
+
+
+def test_when_too_many_steps_wait_the_device_keeps_some_to_work_on(record, device, monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_WAITING", 4)
+    monkeypatch.setattr(devices.Arrival, "ready", lambda arrival: False)
+    with record() as recorded:
+        for number in range(5):
+            with otel_ml.step():
+                otel_ml.save_scalar("loss", torch.tensor(float(number)))
+        assert len(active.run.recorder._waiting) == 2
+    assert recorded.values("loss") == [0, 1, 2, 3, 4]
