@@ -52,7 +52,7 @@ def pytorch():
     from transformer import BATCH, WORDS, Transformer
 
     from otel_ml.adapters.pytorch.private import next_node_number
-    from otel_ml.adapters.pytorch.wrapping import Nesting
+    from otel_ml.adapters.pytorch.wrapping import Lead, Nesting
 
     model, tokens = Transformer(), torch.randint(WORDS, (BATCH, 16))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -64,7 +64,7 @@ def pytorch():
 
     # It is too little to show in a step's time, so the trail's own lines are timed, with caches as cold.
     # Every other step times nothing, which is what the clock itself takes.
-    nesting, spent = Nesting(), []
+    nesting, spent = Nesting(Lead()), []
 
     def trail(module, inputs, output):
         start = clock()

@@ -9,22 +9,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from otel_ml.recording.loop import Loop
 
+Deferred = tuple[Any, ...]  # A function, and its arguments.
+Reader = Callable[[list[Any]], list[Deferred]]
+
 
 class Deferral:
     """Between a model's kernels, our code runs with cold caches, and costs ten times what it does in a batch.
 
-    While this is `on`, the loop's own thread only appends calls. Any thread may make them, in order.
+    While this is `on`, the loop's own thread only adds to a tape. Any thread may `read` that into calls,
+    and make them in order.
     """
 
-    def __init__(self, loop: Loop, on_end: Callable[[], None]) -> None:
-        self.loop, self._on_end = loop, on_end
-        self.calls: deque[tuple[Any, ...]] = deque()  # Each a function, and its arguments.
+    def __init__(self, loop: Loop, read: Reader, on_end: Callable[[], None]) -> None:
+        self.loop, self._read, self._on_end = loop, read, on_end
+        self.tape: list[Any] = []
+        self._calls: deque[Deferred] = deque()
         self.on = True
         self._source = loop.latest.source if loop.latest is not None else None
 
     def catch_up(self) -> None:
-        calls, source = self.calls, self._source
+        calls, source = self._calls, self._source
         with self.loop.recorder.lock:
+            read = self._read(taken := self.tape[:])
+            del self.tape[: len(taken)]
+            calls += read
             if source is not None:
                 source.remembered = True  # It was live then, though its loop may have been left since.
             replaying, self.loop.replaying = self.loop.replaying, True

@@ -8,6 +8,7 @@ from otel_ml.recording import verdicts
 from otel_ml.recording.components.steps import adopt_pass
 from otel_ml.recording.passes import Model, Pass, Source, Updater, joined
 from otel_ml.recording.places import Places
+from otel_ml.telemetry.rows import Alike
 from otel_ml.telemetry.stamps import BACKWARD, CHECKPOINT, DATA, FORWARD, OPTIMIZER, PAUSE
 from otel_ml.telemetry.step import BATCH_SIZE, EVAL, TOKENS, TRAIN, Reading
 
@@ -161,6 +162,17 @@ class Loop(Places):
         updater.updates += 1
         habits.last_updater, habits.by_hand, self.latest = updater, False, done
         return done
+
+    def repeated(self, steps: Alike) -> None:
+        """More steps followed the one that was just updated, all like it. Another is to follow them."""
+        done, count = self.done, len(steps.starts)
+        assert done is not None
+        done.end = steps.starts[0]
+        self._emit_done()
+        self.recorder.finish_alike(TRAIN, steps)
+        self.boundaries += count
+        done.updaters[0].updates += count
+        self.latest = Pass(steps.ends[-1])  # Where the next begins.
 
     def gradients_cleared(self) -> bool:
         """Undo the pending passes, unless they were followed by an update by hand. Their time stays."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_ml.recording import undecided
-from otel_ml.recording.deferral import Deferral
+from otel_ml.recording.deferral import Deferral, Reader
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Habits
 from otel_ml.recording.recorder import Activity, Recorder
@@ -51,15 +51,15 @@ class Loops:
             )
         return loop
 
-    def defer(self, loop: Loop, on_end: Callable[[], None]) -> Deferral:
+    def defer(self, loop: Loop, read: Reader, on_end: Callable[[], None]) -> Deferral:
         """For the calling thread's loop, until somebody asks for that."""
-        deferral = self.thread.deferral = self._deferrals[loop] = Deferral(loop, on_end)
+        deferral = self.thread.deferral = self._deferrals[loop] = Deferral(loop, read, on_end)
         del self.thread.loop
         return deferral
 
     def catch_up(self) -> None:
         for deferral in list(self._deferrals.values()):
-            if deferral.calls:
+            if deferral.tape:
                 deferral.catch_up()
 
     def undecided(self) -> list[Step]:

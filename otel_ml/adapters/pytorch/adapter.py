@@ -22,10 +22,10 @@ from otel_ml.adapters.pytorch.forward import Forward
 from otel_ml.adapters.pytorch.marking import Marking
 from otel_ml.adapters.pytorch.private import tracing
 from otel_ml.adapters.pytorch.replays import replay
-from otel_ml.adapters.pytorch.steady import Steadying
+from otel_ml.adapters.pytorch.steady import Steady, Steadying
 from otel_ml.adapters.pytorch.updates import Updates
 from otel_ml.adapters.pytorch.waiting import Waiting
-from otel_ml.adapters.pytorch.wrapping import Begin, unseen, wrap, wrap_module_call
+from otel_ml.adapters.pytorch.wrapping import Begin, Shortcut, unseen, wrap, wrap_module_call
 from otel_ml.recording import active
 from otel_ml.recording.run import Run, Store
 from otel_ml.telemetry.stamps import BACKWARD, CHECKPOINT, DATA, FORWARD, OPTIMIZER
@@ -55,7 +55,7 @@ class PyTorchAdapter(Adapter):
         if (setter := private_distributed.group_setter()) is not None:
             self._wrap([setter[0]], setter[1], ranks.group_made)
         Recompiles(self.context, self.patches).instrument()
-        self.patches.on_undo(lambda: self.context.origins.settle_unused())
+        self.patches.on_undo(self._settle)
 
     def watch(self, model: Any, name: str | None) -> bool:
         if not isinstance(model, torch.nn.Module):
@@ -64,6 +64,12 @@ class PyTorchAdapter(Adapter):
         if self.context.capture not in self.run.recorder.watchers:
             self.run.recorder.watchers.append(self.context.capture)
         return True
+
+    def _settle(self) -> None:
+        """A program may end at a bad loss."""
+        if (steady := self.context.lead.steady) is not None:
+            steady.leave(None)
+        self.context.origins.settle_unused()
 
     def _patch_modules(self) -> None:
         # Not global forward hooks: they cost more, break export, and make `torch.compile` warn.
@@ -84,15 +90,16 @@ class PyTorchAdapter(Adapter):
             private.missing("_BaseDataLoaderIter", "the data phase is not measured")
         else:
             self._wrap([torch.utils.data.DataLoader], "__iter__", waits.iterate)
-            self._wrap([iterator], "__next__", waits.fetch, DATA)
+            self._wrap([iterator], "__next__", waits.fetch, DATA, Steady.fetch)
 
     def _patch_backward(self) -> None:
         backward = self._backward
-        for name, begin in (("backward", backward.backward), ("grad", backward.grad)):
-            self._wrap([torch.autograd], name, begin, BACKWARD)
+        self._wrap([torch.autograd], "backward", backward.backward, BACKWARD, Steady.backward)
+        self._wrap([torch.autograd], "grad", backward.grad, BACKWARD)
+        for name in ("backward", "grad"):
             private.keep_scriptable(self.patches, getattr(torch.autograd, name), f"aten::{name}")
-        self._wrap([Optimizer], "zero_grad", backward.zero_grad)
-        self._wrap([torch.nn.Module], "zero_grad", backward.zero_grad)
+        for owner in (Optimizer, torch.nn.Module):
+            self._wrap([owner], "zero_grad", backward.zero_grad, 0, Steady.clear)
         self._wrap([torch.amp.GradScaler], "scale", backward.scale)
         self._wrap([torch.amp.GradScaler], "unscale_", backward.unscale)
         if (found := private.norm_function()) is not None:
@@ -117,17 +124,19 @@ class PyTorchAdapter(Adapter):
 
     def _wrap_step(self, optimizer_class: Any) -> None:
         if optimizer_class.step not in self._steps:
-            self._wrap([optimizer_class], "step", self.updates.step, OPTIMIZER)
+            self._wrap([optimizer_class], "step", self.updates.step, OPTIMIZER, Steady.update)
             self._steps.add(optimizer_class.step)
 
-    def _wrap(self, owners: list[Any], name: str, begin: Begin, phase: int = 0) -> None:
+    def _wrap(
+        self, owners: list[Any], name: str, begin: Begin, phase: int = 0, shortcut: Shortcut | None = None
+    ) -> None:
         """One wrapper in all the places that export the function, so that it still pickles by name."""
-        wrapper = self._wrapper(getattr(owners[0], name), begin, phase)
+        wrapper = self._wrapper(getattr(owners[0], name), begin, phase, shortcut)
         for owner in owners:
             self.patches.replace(owner, name, wrapper)
 
-    def _wrapper(self, original: Any, begin: Begin, phase: int) -> Any:
-        return wrap(original, begin, self.context.nesting, self.patches, self._marking, phase)
+    def _wrapper(self, original: Any, begin: Begin, phase: int, shortcut: Shortcut | None = None) -> Any:
+        return wrap(original, begin, self.context.nesting, self.patches, self._marking, phase, shortcut)
 
     def _hook(self, register: Callable[[Any], Any], hook: Callable[..., None]) -> None:
         private.hide_from_dynamo(hook, callees_too=False)

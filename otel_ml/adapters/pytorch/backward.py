@@ -42,9 +42,6 @@ class Backward:
         return self._scaling or self._dropping or self._context.origins.asked_for
 
     def backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
-        steady = self._context.nesting.steady
-        if steady is not None and not self._scaling and (fast := steady.backward(args)) is not None:
-            return fast
         losses, weights = argument(args, kwargs, 0, "tensors"), argument(args, kwargs, 1, "grad_tensors")
         if (begun := self._begin(losses, weights)) is None:
             return None
@@ -101,6 +98,8 @@ class Backward:
         scaler, losses = args[0], argument(args, kwargs, 1, "outputs")
         if not scaler.is_enabled():
             return None
+        if self._context.nesting.steady is not None:
+            self._context.loop()  # Ends the fast path, which knows nothing of scales.
 
         def end(scaled: Any, error: BaseException | None) -> None:
             if (scale := private.loss_scale(scaler)) is not None:
@@ -148,8 +147,6 @@ class Backward:
 
     def zero_grad(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         """Of an optimizer or a module. Gradients that are cleared before any update were no part of one."""
-        if (steady := self._context.nesting.steady) is not None and steady.ignores_clearing():
-            return None
         loop = self._context.loop()
         if loop is None or not loop.pending or loop.updating:
             return None

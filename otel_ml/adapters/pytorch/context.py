@@ -16,7 +16,7 @@ from otel_ml.adapters.pytorch.evidence.movement import Movements
 from otel_ml.adapters.pytorch.evidence.origin import Origins
 from otel_ml.adapters.pytorch.evidence.units import Units
 from otel_ml.adapters.pytorch.models import ByIdentity, Models, Named, has_weights, is_loss, unwrapped
-from otel_ml.adapters.pytorch.wrapping import Nesting
+from otel_ml.adapters.pytorch.wrapping import Lead, Nesting
 from otel_ml.recording import active
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Model, Pass, Updater
@@ -51,6 +51,11 @@ class Root(Model):
     def trainable(self) -> bool:
         return bool(self.probes) and getattr(self.probes[-1](), "requires_grad", False)
 
+    def version(self) -> int:
+        """It grows when its weights are changed in place."""
+        probe = self.probes[-1]() if self.probes else None
+        return 0 if probe is None else private.version(probe)
+
     def read_weights(self, step: Step, look: Look) -> None:
         self._context.capture.weights(step, look, self._context.parameters([self]))
 
@@ -60,7 +65,8 @@ class Context:
         self.run = run
         self.habits = run.loops.habits
         self._thread = run.loops.thread
-        self.nesting = Nesting()
+        self.lead = Lead()
+        self.nesting = Nesting(self.lead)
         self.devices = Devices()
         self.updaters: ByIdentity[Updater] = ByIdentity(on_death=self.habits.remove_updater)
         self.models = Models(self.updaters)

@@ -37,9 +37,6 @@ class Waits:
         return end
 
     def fetch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
-        steady = self._context.nesting.steady
-        if steady is not None and (fast := steady.fetch(args[0])) is not None:
-            return fast
         if (loop := self._busy_loop()) is None:
             return None
         source = self._sources.get(args[0]) or self._sources.set(args[0], Source(args[0], None))

@@ -49,8 +49,6 @@ class Forward:
         nesting = context.nesting
         if nesting.inside is not None:
             return self._call_inside(nesting.inside, module, args[1:], kwargs)
-        if nesting.steady is not None and (fast := nesting.steady.call(args, kwargs)) is not None:
-            return fast
         nesting.mute = True
         if private.not_for_real() or (loop := context.loop()) is None:
             return None

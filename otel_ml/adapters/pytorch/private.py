@@ -26,9 +26,9 @@ tracing: Callable[[], bool] = torch.compiler.is_dynamo_compiling
 
 _graph_task = _or_else(torch._C, "_current_graph_task_id", -1)
 _forward_grad_enabled = _or_else(torch._C, "_is_fwd_grad_enabled", True)
-_jit_tracing = _or_else(torch._C, "_is_tracing", False)
+jit_tracing = _or_else(torch._C, "_is_tracing", False)
 _wrapped_by_functorch = _or_else(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", False)
-_dispatch_modes = _or_else(torch._C, "_len_torch_dispatch_stack", 0)
+dispatch_modes = _or_else(torch._C, "_len_torch_dispatch_stack", 0)
 
 
 profiler_state: Any = torch.autograd.profiler
@@ -73,6 +73,12 @@ def keep_dynamo_shortcut(patches: Patches, original: object, wrapper: object) ->
     patches.on_undo(lambda: point(wrapper, original))
 
 
+def only_passes_on(module_call: Callable[..., Any]) -> bool:
+    """Whether that is all that `Module.__call__` does: to `_compiled_call_impl`, or else to `_call_impl`."""
+    code = getattr(module_call, "__code__", None)
+    return code is not None and code.co_names == ("_compiled_call_impl", "_call_impl")
+
+
 def keep_scriptable(patches: Patches, wrapper: object, operator: str) -> None:
     """TorchScript knows the functions that it has operators for by their identity."""
     builtins: Any = sys.modules.get("torch.jit._builtins")
@@ -95,9 +101,9 @@ def is_transformed(tensor: torch.Tensor) -> bool:
 
 def not_for_real() -> bool:
     """Whether a call is only being traced or recomputed, and so is no work of the program's loop."""
-    if _graph_task() != -1 or _jit_tracing():
+    if _graph_task() != -1 or jit_tracing():
         return True
-    return bool(_dispatch_modes()) and (_faking() or torch.compiler.is_compiling())
+    return bool(dispatch_modes()) and (_faking() or torch.compiler.is_compiling())
 
 
 def _faking() -> bool:

@@ -1,32 +1,39 @@
 """The fast path for a loop that repeats itself on the CPU: a batch, one model, a loss, a backward, an update.
 
-While no step is due, each call is only checked against that round and noted. The notes reach the loop
-later, as the same calls that the other handlers make. Whatever does not fit goes to those handlers, and
-the first thing that they do is to ask for the loop, which ends this.
+While no step is due, each call is only checked against that round, and noted on a tape that `rounds.py`
+reads later. Whatever does not fit goes to the other handlers, and the first thing that they do is to ask for
+the loop, which ends this.
 """
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Callable
+from math import isfinite
+from threading import get_ident
 from typing import Any
 
-import torch
+from torch import Tensor, is_grad_enabled
 
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.batches import count_parts, count_tokens, glimpse, size_of_batch, size_of_input
 from otel_ml.adapters.pytorch.context import Context, Root
 from otel_ml.adapters.pytorch.evidence.origin import is_bad_loss
-from otel_ml.adapters.pytorch.wrapping import End
+from otel_ml.adapters.pytorch.private import dispatch_modes, jit_tracing
+from otel_ml.adapters.pytorch.wrapping import UNFIT, Arguments, End, Keywords, unseen
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Pass
+from otel_ml.recording.rounds import CRITERION, MODEL, NORM, Rounds
 from otel_ml.telemetry.stamps import BACKWARD, DATA, FORWARD, OPTIMIZER, now
-from otel_ml.telemetry.step import LEARNING_RATE, LOSS, TRAIN
+from otel_ml.telemetry.step import TRAIN
 
+Call = Callable[..., Any]
 Score = Callable[[Pass, str, object], None]
 
-_MOST_CALLS = 4096
+# What is expected, beside phases: during a call whose modules are of no interest, and during an update.
+_NOTHING, _A_RETURN = 0, -1
+_UNCOUNTED = None, 0
+_MOST_ROUNDS = 4096  # On one tape.
 _LONGEST_REST = 256  # Steps before the next try, in a loop that never fits.
 
 
@@ -49,202 +56,228 @@ class Steadying:
             and not context.run.profiling.asked_for
             and loop is context.run.loops.thread.loop
             and loop.quiet_rounds(step) > 0
-            and isinstance(step.models[0], Root)
+            and isinstance(root := step.models[0], Root)
+            and root.probes
         ):
-            self._last = context.nesting.steady = Steady(context, loop, step, optimizer, self._score)
+            self._last = Steady(context, loop, step, optimizer, self._score)
+            context.lead.steady = context.nesting.steady = self._last
 
 
 class Steady:
-    """Each of the first six methods returns None if its call does not fit."""
+    """Each of the first five methods makes the program's call, or returns `UNFIT` and does nothing.
+
+    They run with cold caches, where each further function or attribute of a tensor costs a microsecond or
+    more. Dynamo would compile any Python that they call, so that goes through `unseen`.
+    """
 
     def __init__(self, context: Context, loop: Loop, step: Pass, optimizer: Any, score: Score) -> None:
         root: Any = step.models[0]
-        self._context, self._nesting, self._loop, self._score = context, context.nesting, loop, score
-        self._root, self._source, self._work = root, step.source, step
-        self._optimizer, self._updater = weakref.ref(optimizer), step.updaters[0]
-        self._lane, self._limit = loop.recorder.lane(TRAIN), loop.quiet_rounds(step)
-        self._next = self._first = FORWARD if step.source is None else DATA
-        self._start = 0
-        self._size: int | None = None
-        self._losses: list[tuple[str, object]] = []  # Until the backward pass shows that they are training's.
-        self._loss_name = ""
+        self.thread, self.trail, self.rounds = get_ident(), context.nesting.trail, 0
+        self.expects = self._first = FORWARD if step.source is None else DATA
+        self._context, self._loop, self._score = context, loop, score
+        self._nesting = vars(context.nesting)  # This thread's, without the cost of finding it.
+        self._root, self._model, self._probe = root, root.module, root.probes[-1]
+        self._source: Any = step.source
+        self._optimizer = weakref.ref(optimizer)
+        self._lane, self._limit = loop.recorder.lane(TRAIN), min(loop.quiet_rounds(step), _MOST_ROUNDS)
+        self._is_counted = False  # The loader has said all that the model's input could.
+        self._shape: object = None  # Of the model's last input, if that was one tensor,
+        self._counts: tuple[int | None, int] = None, 0  # and its samples and tokens.
+        self._criterion: Any = None
+        # Until the backward pass, to be looked at if that does not come:
+        self._inputs: tuple[Arguments, Keywords] | None = None
+        self._losses: list[tuple[Root, object]] = []
         self._gradients = 0
-        self.rounds = 0
-        self._deferral = context.run.loops.defer(loop, self._ended)
-        self._note = self._deferral.calls.append
+        self._tape = Rounds(loop, step, root.version)
+        self._deferral = context.run.loops.defer(loop, self._tape.read, self._ended)
+        self._note = self._deferral.tape.extend
 
-    def fetch(self, iterator: object) -> End | None:
-        source = self._source
-        if self._next != DATA or source is None or source.iterator() is not iterator or not self._may_go_on():
-            return None
-        self._nesting.busy = self._nesting.mute = True
-        self._next, self._start = FORWARD, now()
-        self._note((self._loop.wait_begins, DATA, self._start, source))
-        return self._fetched
+    def fetch(self, original: Call, args: Arguments, kwargs: Keywords) -> Any:
+        source, nesting = self._source, self._nesting
+        if self.expects != DATA or source.iterator() is not args[0] or self.rounds >= self._limit:
+            return UNFIT
+        if not self._lane.quiet_until:  # The schedule has changed.
+            return UNFIT
+        nesting["busy"] = nesting["mute"] = True
+        self.expects = _NOTHING
+        self._note((DATA, start := now(), 0, 0))
+        try:
+            batch = original(*args, **kwargs)
+        except BaseException as error:
+            unseen(self._not_fetched, start, error)
+            raise
+        finally:
+            nesting["busy"] = nesting["mute"] = False
+        self.expects, end, size = FORWARD, now(), source.batch_size
+        first = batch[0] if type(batch) is list and batch else None
+        if type(first) is Tensor and not first.is_nested and first.shape[:1] == (size,) and self._deferral.on:
+            self._is_counted = not self._root.embeds
+            self._note((~DATA, end, size, len(batch)))
+        else:
+            unseen(self._fetched, end, batch)
+        return batch
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
-        module, root = args[0], self._root
-        if (
-            self._next == BACKWARD
-            and (other := self._context.roots.get(module)) is not None
-            and other.is_loss
-        ):
-            self._nesting.mute, self._loss_name, self._start = True, other.name, now()
-            return self._scored
-        if not (
-            self._next == FORWARD and module is root.module() and module.training and torch.is_grad_enabled()
-        ):
-            return None
-        if private.not_for_real() or not self._may_go_on():
-            return None
-        inputs, size = args[1:], None
-        if self._source is None or self._size != self._source.batch_size:
-            size = size_of_input(module, inputs, kwargs)
-        tokens = count_tokens(inputs, kwargs) if root.embeds else 0
-        self._nesting.batch = glimpse(inputs, kwargs)
-        self._nesting.mute, self._next, self._start = True, BACKWARD, now()
-        self._note((self._tell_forward, self._start, len(inputs) + len(kwargs), size, tokens))
-        return self._returned
+    def call(self, module: Any, original: Call, args: Arguments, kwargs: Keywords) -> Any:
+        if self.expects == FORWARD and module is self._model() and module.training and is_grad_enabled():
+            if self.rounds >= self._limit or not self._lane.quiet_until or jit_tracing():
+                return UNFIT
+            if dispatch_modes() and unseen(private.not_for_real):
+                return UNFIT
+            self.trail.clear()
+            code, self._inputs, only = (
+                MODEL,
+                (args, kwargs),
+                args[0] if len(args) == 1 and not kwargs else None,
+            )
+            if not (
+                self._is_counted
+                or (type(only) is Tensor and not only.is_nested and only.shape == self._shape)
+            ):
+                unseen(self._count, args, kwargs)
+        elif self.expects == BACKWARD:
+            if self._criterion is None or self._criterion.module() is not module:
+                self._criterion = unseen(self._as_criterion, module)
+            if self._criterion is None:
+                return UNFIT
+            code = CRITERION
+        else:
+            return UNFIT
+        self._nesting["mute"], self.expects, failure = True, _NOTHING, None
+        self._note((code, now(), *(_UNCOUNTED if self._is_counted else self._counts)))
+        try:
+            result = original(*args, **kwargs)
+            if code == CRITERION:
+                self._losses.append((self._criterion, result))
+            return result
+        except BaseException as error:
+            failure = type(error)
+            raise
+        finally:
+            self._note((~code, now(), len(args) + len(kwargs), 0))
+            self._nesting["mute"], self.expects = False, BACKWARD
+            # The program may have done something in the middle of its call that has ended this.
+            if failure is not None or not self._deferral.on:
+                unseen(self.leave, failure)
 
-    def backward(self, args: tuple[Any, ...]) -> End | None:
+    def backward(self, original: Call, args: Arguments, kwargs: Keywords) -> Any:
         """As `Tensor.backward` calls it."""
-        if (
-            self._next != BACKWARD
-            or len(args) < 2
-            or args[1] is not None
-            or type(loss := args[0]) is not torch.Tensor
-        ):
-            return None
-        if loss.ndim or not loss.is_cpu or type(value := loss.item()) is not float:
-            return None
-        if not math.isfinite(value) and self._is_sound:
-            return None  # Its origin is to be looked for.
-        self._nesting.busy = self._nesting.mute = True
+        if self.expects != BACKWARD or len(args) < 2 or args[1] is not None:
+            return UNFIT
+        try:
+            loss = args[0].tolist() if type(args[0]) is Tensor and args[0].is_cpu else None
+            version = self._probe()._version
+        except (RuntimeError, AttributeError):  # It has no values, as under `vmap`.
+            return UNFIT
+        if type(loss) is not float or not (isfinite(loss) or unseen(self._is_spoilt)):
+            return UNFIT  # The origin of a first NaN is to be looked for.
         self._losses.clear()
-        version = self._version()
-        self._next, self._start = OPTIMIZER, now()
-        self._note((self._tell_backward, self._start, value, version))
-        return self._propagated
+        nesting, self._inputs, self.expects, failure = self._nesting, None, _NOTHING, None
+        nesting["busy"] = nesting["mute"] = True
+        self._note((BACKWARD, now(), loss, version))
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            failure = type(error)
+            raise
+        finally:
+            self._note((~BACKWARD, now(), 0, 0))
+            nesting["busy"] = nesting["mute"] = False
+            self.expects = OPTIMIZER
+            if failure is not None or not self._deferral.on:
+                unseen(self.leave, failure)
+
+    def update(self, original: Call, args: Arguments, kwargs: Keywords) -> Any:
+        if self.expects != OPTIMIZER or args[0] is not self._optimizer():
+            return UNFIT
+        if type(rate := args[0].param_groups[0].get("lr")) is not float:
+            return UNFIT
+        self._nesting["updating"], self.expects = True, _A_RETURN
+        self._note((OPTIMIZER, now(), rate, 0))
+        try:
+            result = original(*args, **kwargs)
+            self.rounds += self._deferral.on
+            return result
+        except BaseException as error:
+            unseen(self.leave, type(error))  # The pass must know before it becomes a step.
+            raise
+        finally:
+            self._note((~OPTIMIZER, now(), 0, 0))
+            self._nesting["updating"], self.expects = False, self._first
+            if not self._deferral.on:
+                unseen(self.leave, None)
+
+    def clear(self, original: Call, args: Arguments, kwargs: Keywords) -> Any:
+        return UNFIT if self.expects == OPTIMIZER else original(*args, **kwargs)
+
+    # What Dynamo does not see
 
     def clip(self, gradients: int) -> End | None:
         self._gradients = gradients
-        return self._clipped if self._next == OPTIMIZER else None
-
-    def update(self, optimizer: Any) -> End | None:
-        groups = optimizer.param_groups
-        if self._next != OPTIMIZER or optimizer is not self._optimizer():
-            return None
-        if type(rate := groups[0].get("lr")) is not float:
-            return None
-        self._nesting.updating, self._next = True, 0
-        self._note((self._tell_update, now(), rate))
-        return self._updated
-
-    def ignores_clearing(self) -> bool:
-        return self._next != OPTIMIZER
-
-    @property
-    def _is_sound(self) -> bool:
-        return not self._context.origins.has_examined(self._root)
-
-    def _may_go_on(self) -> bool:
-        """The budget resets `quiet_until` when it changes the schedule."""
-        return self.rounds < self._limit and self._lane.quiet_until > 0 and not private.profiler_is_running()
-
-    def _version(self) -> int:
-        probe = self._root.probes[-1]() if self._root.probes else None
-        return 0 if probe is None else private.version(probe)
-
-    # The ends of the calls
-
-    def _fetched(self, batch: Any, error: BaseException | None) -> None:
-        at, source = now(), self._source
-        assert source is not None
-        if isinstance(error, StopIteration):
-            self._leave(None)
-            self._loop.exhausted(self._start, at, source)
-            return
-        self._size = size_of_batch(batch, source.batch_size)
-        self._close((self._tell_batch, self._start, at, self._size, count_parts(batch)), error)
-
-    def _returned(self, output: object, error: BaseException | None) -> None:
-        self._close((self._tell_phase, FORWARD, self._start, now()), error)
-
-    def _scored(self, output: Any, error: BaseException | None) -> None:
-        if self._source is None:
-            self._losses.append((self._loss_name, output))
-        self._close((self._tell_loss, self._start, now()), error)
-        if is_bad_loss(output) and self._is_sound:
-            self._leave(None)
-            self._context.origins.in_loss_module(self._loop, self._work, self._loss_name, output)
-
-    def _propagated(self, result: object, error: BaseException | None) -> None:
-        self._close((self._tell_phase, BACKWARD, self._start, now()), error)
+        return self._clipped if self.expects == OPTIMIZER else None
 
     def _clipped(self, norm: object, error: BaseException | None) -> None:
-        if type(norm) is torch.Tensor:
-            self._close((self._tell_norm, self._gradients, value := norm.item()), None)
-            if math.isfinite(value):
+        if type(norm) is Tensor:
+            self._note((NORM, 0, value := norm.item(), self._gradients))
+            if not self._deferral.on:
+                self.leave(None)
+            if isfinite(value):
                 self._context.origins.gradients_are_finite((self._root,))
-            elif self._is_sound:
-                self._leave(None)
-                self._context.origins.in_gradients(self._work)
+            elif not self._is_spoilt():
+                self.leave(None)
+                self._context.origins.in_gradients(self._tape.work)
 
-    def _updated(self, result: object, error: BaseException | None) -> None:
-        if error is not None:
-            self._leave(error)  # The pass must know before it becomes a step.
-        self.rounds += self._deferral.on
-        self._next = self._first
-        self._close((self._loop.update_ends, now(), self._updater), None)
-        if len(self._deferral.calls) > _MOST_CALLS:
-            self._deferral.catch_up()
+    def _fetched(self, at: int, batch: object) -> None:
+        self._is_counted = False
+        self._note((~DATA, at, size_of_batch(batch, self._source.batch_size), count_parts(batch)))
+        if not self._deferral.on:
+            self.leave(None)
 
-    def _close(self, call: tuple[Any, ...], error: BaseException | None) -> None:
-        """The program may have done something in the middle of its call that has ended this."""
-        self._note(call)
-        if error is not None or not self._deferral.on:
-            self._leave(error)
+    def _not_fetched(self, start: int, error: BaseException) -> None:
+        end = now()
+        if isinstance(error, StopIteration):
+            self.leave(None)
+            self._loop.exhausted(start, end, self._source)
+        else:
+            self._note((~DATA, end, None, 0))
+            self.leave(type(error))
 
-    def _leave(self, error: BaseException | None) -> None:
+    def _count(self, args: Arguments, kwargs: Keywords) -> None:
+        tokens = count_tokens(args, kwargs) if self._root.embeds else 0
+        self._counts = size_of_input(self._model(), args, kwargs), tokens
+        is_one = len(args) == 1 and not kwargs and type(args[0]) is Tensor and not args[0].is_nested
+        self._shape = args[0].shape if is_one else None
+
+    def _as_criterion(self, module: object) -> Root | None:
+        root = self._context.roots.get(module)
+        return root if root is not None and root.is_loss else None
+
+    def _is_spoilt(self) -> bool:
+        return self._context.origins.has_examined(self._root)
+
+    def leave(self, failure: type[BaseException] | None) -> None:
         self._deferral.end()
-        self._score_losses()
-        if isinstance(error, Exception):
-            (self._loop.latest or self._work).error = type(error).__name__
+        self._look_at_leftovers()
+        if failure is not None and issubclass(failure, Exception):
+            (self._loop.latest or self._tape.work).error = failure.__name__
 
     def _ended(self) -> None:
-        if self._nesting.steady is self:
-            self._nesting.steady = None
-        self._score_losses()
+        if self._nesting.get("steady") is self:
+            self._nesting["steady"] = None
+        if self._context.lead.steady is self:
+            self._context.lead.steady = None
+        self._look_at_leftovers()
 
-    def _score_losses(self) -> None:
-        while self._losses:
-            self._score(self._work, *self._losses.pop(0))
+    def _look_at_leftovers(self) -> None:
+        inputs, losses, work = self._inputs, self._losses[:], self._tape.work
+        self._inputs, self._losses[:] = None, ()
+        if inputs is not None:
+            self._nesting["batch"] = glimpse(*inputs)
+        for criterion, loss in losses:
+            if is_bad_loss(loss):
+                self._context.origins.in_loss_module(self._loop, work, criterion.name, loss)
+            if self._source is None:  # Otherwise its loader is known to be training's.
+                self._score(work, criterion.name, loss)
 
-    # What the loop is told later
 
-    def _tell_batch(self, start: int, end: int, size: int | None, parts: int) -> None:
-        self._work = self._loop.fetched(start, end, self._source, size=size)
-        self._work.parts = parts
-
-    def _tell_forward(self, at: int, arguments: int, size: int | None, tokens: int) -> None:
-        self._work = work = self._loop.forward(at, self._root, graph=True, training=True, site=None)
-        work.labelled, work.tokens = work.parts > (arguments or 1), tokens
-        work.given(size)
-
-    def _tell_phase(self, code: int, start: int, end: int) -> None:
-        self._loop.stamp(self._work, code, start, end)
-
-    def _tell_loss(self, start: int, end: int) -> None:
-        self._loop.stamp(self._work, FORWARD, start, end)
-        self._work.scored = True
-
-    def _tell_backward(self, at: int, loss: float, version: int) -> None:
-        self._work = work = self._loop.backward(at)
-        work.add(LOSS, loss)
-        work.moved, work.gradients_read = lambda: self._version() != version, True
-
-    def _tell_norm(self, gradients: int, norm: float) -> None:
-        self._work.set_norm(gradients, norm)
-
-    def _tell_update(self, at: int, rate: float) -> None:
-        self._loop.update_begins(at).observe(LEARNING_RATE, rate)
+for _method in (Steady.fetch, Steady.call, Steady.backward, Steady.update, Steady.clear):
+    private.hide_from_dynamo(_method, callees_too=False)

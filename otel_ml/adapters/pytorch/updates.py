@@ -46,8 +46,7 @@ class Updates:
     def step(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         context = self._context
         if not context.nesting.updating:
-            steady = context.nesting.steady
-            return (steady and steady.update(args[0])) or self._update(args[0])
+            return self._update(args[0])
         # It is called by a scaler, or by another optimizer that wraps or extends it.
         if context.nesting.steady is None and (loop := context.loop()) is not None and loop.pending:
             work = loop.pending[-1]

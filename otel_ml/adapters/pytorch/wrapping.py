@@ -7,6 +7,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from threading import get_ident
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from otel_ml._faults import contain
@@ -19,10 +21,20 @@ if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.marking import Marking
     from otel_ml.adapters.pytorch.steady import Steady
 
+Arguments, Keywords = tuple[Any, ...], dict[str, Any]
 # Called with a call's result, or None, and with its error, or None.
 End = Callable[[Any, BaseException | None], None]
 # Called with a call's arguments and keywords. None leaves the call alone.
-Begin = Callable[[tuple[Any, ...], dict[str, Any]], End | None]
+Begin = Callable[[Arguments, Keywords], End | None]
+# A method of `Steady`. It is tried first, and returns the call's result or `UNFIT`.
+Shortcut = Callable[["Steady", Callable[..., Any], Arguments, Keywords], Any]
+UNFIT = object()
+
+
+class Lead:
+    """The newest fast path of any thread. It is quicker to find than a thread's own."""
+
+    steady: Steady | None = None
 
 
 class Nesting(threading.local):
@@ -34,17 +46,18 @@ class Nesting(threading.local):
     updating = False
     steady: Steady | None = None
 
-    def __init__(self) -> None:
+    def __init__(self, lead: Lead) -> None:
+        self.lead = lead
         # The latest calls of modules: each one's `id`, and autograd's count of nodes before and after it.
         self.trail: deque[tuple[int, int, int]] = deque(maxlen=4096)
         self.batch: list[weakref.ref[Any]] = []  # What the latest pass's first model was given.
 
 
-def unseen(action: Callable[..., Any], first: Any, second: Any) -> Any:
+def unseen(action: Callable[..., Any], *args: Any) -> Any:
     """Run our own code where neither Dynamo nor the program can meet it, or its errors."""
     paused = private.pause_dynamo(None) if private.pause_dynamo is not None else None
     try:
-        return action(first, second)
+        return action(*args)
     except Exception as error:
         contain(error, "watching PyTorch")
         return None
@@ -63,13 +76,24 @@ def wrap(
     patches: Patches,
     marking: Marking,
     phase: int,
+    shortcut: Shortcut | None,
 ) -> Callable[..., Any]:
     """The call gets a profiler's marker if it is a `phase`, and not 0."""
-    profiler, profiling = private.profiler_state, marking.profiling
+    lead, profiler, profiling = nesting.lead, private.profiler_state, marking.profiling
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if tracing() or nesting.busy or not patches.active:
+        if tracing():
+            return original(*args, **kwargs)
+        if (
+            shortcut is not None
+            and (steady := lead.steady) is not None
+            and steady.thread == get_ident()
+            and not profiler._is_profiler_enabled
+            and (result := shortcut(steady, original, args, kwargs)) is not UNFIT
+        ):
+            return result
+        if nesting.busy or not patches.active:
             return original(*args, **kwargs)
         before = nesting.mute, nesting.inside, nesting.updating
         end = None
@@ -96,14 +120,26 @@ def wrap(
 
 def wrap_module_call(original: Callable[..., Any], reported: Callable[..., Any], nesting: Nesting) -> Any:
     """Nearly all calls come from within a model, and must cost next to nothing."""
+    stands_in = private.only_passes_on(original)  # So that our frame is not one more.
+    lead, profiler = nesting.lead, private.profiler_state
 
     @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if tracing():
-            return original(*args, **kwargs)
-        first = next_node_number()
-        result = original(*args, **kwargs) if nesting.mute else reported(*args, **kwargs)
-        nesting.trail.append((id(args[0]), first, next_node_number()))
+            return original(module, *args, **kwargs)
+        is_plain = stands_in and module._compiled_call_impl is None
+        call = module._call_impl if is_plain else MethodType(original, module)
+        first, result = next_node_number(), UNFIT
+        if (steady := lead.steady) is not None and steady.thread == get_ident():
+            trail = steady.trail
+            if not steady.expects:
+                result = call(*args, **kwargs)
+            elif not profiler._is_profiler_enabled:
+                result = steady.call(module, call, args, kwargs)
+        if result is UNFIT:
+            trail = nesting.trail
+            result = call(*args, **kwargs) if nesting.mute else reported(module, *args, **kwargs)
+        trail.append((id(module), first, next_node_number()))
         return result
 
     private.hide_from_dynamo(wrapper, callees_too=False)

@@ -9,6 +9,7 @@ import torch
 import otel_ml
 from otel_ml.adapters.pytorch import steady
 from otel_ml.recording import active
+from otel_ml.recording.loop import Loop
 from tests.adapters.pytorch.nets import data, evaluate, loader, setup
 
 
@@ -72,6 +73,8 @@ def outcome(recorded):
     for mode in recorded.counts:
         table = run.step_table(mode)
         found[mode] = {
+            "adjoining": (table.starts[1:] == (table.starts + table.durations)[:-1]).tolist(),
+            "numbers": [table.steps.tolist(), table.global_steps.tolist()],
             "flags": table.flags.tolist(),
             "phases": {name: (column >= 0).tolist() for name, column in table.phases.items()},
             "scalars": {name: [each.tolist() for each in series] for name, series in table.scalars.items()},
@@ -85,11 +88,13 @@ def outcome(recorded):
 @pytest.mark.parametrize("with_loader", [True, False])
 @pytest.mark.parametrize("seed", range(8))
 def test_whatever_interrupts_it_the_record_is_the_same(record, monkeypatch, tmp_path, seed, with_loader):
-    rounds, updated = [], steady.Steady._updated
-    monkeypatch.setattr(steady.Steady, "_updated", lambda *arguments: (rounds.append(1), updated(*arguments)))
+    at_once, repeated = [], Loop.repeated
+    monkeypatch.setattr(
+        Loop, "repeated", lambda loop, steps: (at_once.extend(steps.starts), repeated(loop, steps))
+    )
     with record(save_interval=40) as fast:
         program(seed, with_loader, tmp_path)
-    assert len(rounds) > 0.3 * fast.counts["train"]
+    assert len(at_once) > 0.1 * fast.counts["train"]
     monkeypatch.setattr(steady.Steadying, "consider", lambda *arguments: None)
     with record(save_interval=40) as ordinary:
         program(seed, with_loader, tmp_path)
@@ -103,6 +108,6 @@ def test_its_steps_reach_the_folder_while_it_runs(record):
             criterion(model(x), y).backward()
             optimizer.step()
             if number == 20:
-                assert active.run.loops.thread.deferral.calls
+                assert active.run.loops.thread.deferral.tape
                 active.run.recorder.flush()
                 assert recorded.counts == {"train": 20} and active.run.loops.thread.deferral.on

@@ -196,7 +196,7 @@ def test_divergence_is_counted_and_named_and_training_goes_on(tmp_path):
     first, second = recorded.summary("Net_fc1.weight", 5), recorded.summary("Net_fc2.weight", 5)
     assert (first.count, first.nan_count, second.count, second.inf_count) == (0, 32, 16, 8)
     assert math.isfinite(second.mean) and math.isnan(recorded.values("grad_norm")[5])
-    assert "first seen in Net_fc1.weight at train step 5" in result.stderr
+    assert "Net_fc1.weight held 32 NaN among 32 values at step 5" in result.stderr
     counted = {
         p.get("ml.tensor.name") or p["ml.scalar.name"]: int(p["asInt"])
         for p in recorded.points("ml.non_finite")

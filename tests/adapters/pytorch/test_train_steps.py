@@ -452,6 +452,7 @@ def test_the_step_that_fails_is_recorded_as_failed(record):
         with pytest.raises(RuntimeError):
             train(model, optimizer, criterion, [data(), data(), (torch.ones(8, 5), None)])
     failed = [span for span in recorded.spans if span.get("status", {}).get("code") == 2]
-    assert [(span["name"], span["ml.step"], span["error.type"]) for span in failed] == [
-        ("train step", 2, "RuntimeError")
-    ]
+    assert {span["name"]: (span.get("ml.step"), span["error.type"]) for span in failed} == {
+        "train step": (2, "RuntimeError"),
+        "forward": (None, "RuntimeError"),
+    }
