@@ -49,7 +49,12 @@ def _read(given: Any, parsed: dict[str, Any]) -> Config:
         name = profiling.histogram
     pipe = parsed["chainer"].get("pipe")
     parts = [part for part in pipe if isinstance(part, Mapping)] if isinstance(pipe, list) else []
-    steps = tuple((_text(part.get("id")), _text(part.get("class_name"))) for part in parts if "in" in part)
+    kinds = {_text(part["id"]): part.get("class_name") for part in parts if part.get("id") is not None}
+    steps = tuple(
+        (_text(part.get("id")), _text(part.get("class_name") or kinds.get(_text(part.get("ref")))))
+        for part in parts
+        if "in" in part
+    )
     return Config(name, profiling, steps)
 
 

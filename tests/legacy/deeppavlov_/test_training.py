@@ -1,12 +1,13 @@
 """Training and evaluation are kept apart from serving."""
 
+import os
 import subprocess
 import sys
 
 from deeppavlov import build_model, evaluate_model, train_model
 
 from tests.adapters.stages.counting import attributes, counts, histogram, parents
-from tests.legacy.deeppavlov_.configs import Learner, classifier, network, saved
+from tests.legacy.deeppavlov_.configs import Learner, classifier, network, saved, step, trainable
 from tests.recorded import ROOT, Recorded, python
 
 NAMES = ("faq", "str_lower", "SklearnComponent[words]", "SklearnComponent[2]")
@@ -68,3 +69,12 @@ def test_the_example(tmp_path):
     assert "weather" in result.stdout
     point = histogram(Recorded(tmp_path / "run"), "intents.duration")["SklearnComponent[classifier]"]
     assert (int(point["count"]), point["explicitBounds"]) == (100, [0.0005, 0.001, 0.005, 0.025])
+
+
+def test_a_vocabulary_that_is_used_again_has_one_name_from_the_start(record):
+    paths = dict.fromkeys(("save_path", "load_path"), os.path.abspath("words.dict"))
+    pipe = [step("simple_vocab", id="words", fit_on=["x"], **paths), {"ref": "words", "in": "x", "out": "x"}]
+    with record():
+        train_model(trainable(pipe, {"class_name": "fit_trainer"}, profiling={}))
+    assert set(counts("train")) == {"Chainer", "SimpleVocabulary[words]"}
+    assert set(counts("eval")) == {"Chainer", "SimpleVocabulary[words]", "SimpleVocabulary[1]"}
