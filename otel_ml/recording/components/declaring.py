@@ -9,6 +9,7 @@ from itertools import pairwise
 from numbers import Real
 from typing import Any
 
+from otel_ml._faults import warn_once
 from otel_ml.collections import ModeKeys
 from otel_ml.telemetry import names
 from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN
@@ -38,6 +39,10 @@ class Component:
     ) -> None:
         if not isinstance(name, str) or not name:
             raise ValueError(f"name must be text that is not empty, not {name!r:.80}")
+        if len(name) > MAX_NAME:
+            warn_once(
+                "long component", f"a component's name is cut to {MAX_NAME} characters: {name!r:.40}..."
+            )
         self.name = name.encode(errors="replace").decode()[:MAX_NAME]
         self.buckets = None if buckets is None else checked_buckets(buckets)
         self.histogram = histogram if histogram in (None, DURATION) else checked_histogram(histogram)

@@ -283,6 +283,15 @@ def test_bad_input_is_refused_where_it_is_declared(arguments, said):
         component(**{"name": "stage", **arguments})
 
 
+def test_a_long_name_is_cut_with_one_warning(record, warnings_said):
+    with record():
+        for ending in "ab":
+            with component("x" * 200 + ending):
+                pass
+    assert counts() == {"x" * 200: 2}
+    assert ["cut to 200 characters" in warning for warning in warnings_said()] == [True]
+
+
 def test_what_cannot_be_timed_is_refused():
     with pytest.raises(ValueError, match="needs a name"), component():
         pass
