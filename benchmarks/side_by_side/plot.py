@@ -36,7 +36,7 @@ def draw(results):
         axes.annotate(title, end, color=colour, arrowprops=leader, **place)
 
     targets = [cell("folder", name).target for name in steps]
-    axes.scatter(steps.values(), targets, 260, "black", "_", label="otel-ml's targets", zorder=3)
+    axes.scatter(steps.values(), targets, s=260, c="black", marker="_", label="otel-ml's targets", zorder=3)
     axes.legend(frameon=False)
     axes.set(xscale="log", yscale="log", xlabel="Length of a bare step", ylabel="CPU added, in all processes")
     axes.set_xticks(

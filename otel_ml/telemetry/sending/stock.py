@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-from importlib.metadata import entry_points
+from importlib.metadata import distributions, entry_points
 from typing import Any
 
 from opentelemetry.sdk.metrics.export import MetricExporter, MetricsData
@@ -180,6 +180,9 @@ def _starting(name: str) -> Iterator[None]:
 
 
 def exporter_class(signal: Signal, name: str) -> Any:
-    for entry_point in entry_points(group=f"opentelemetry_{signal}_exporter", name=name):
+    wanted = {"group": f"opentelemetry_{signal}_exporter", "name": name}
+    # Our own package first: to read the entry points of every installed one takes ten milliseconds or more.
+    ours = [point for each in distributions(name="otel-ml") for point in each.entry_points.select(**wanted)]
+    for entry_point in ours or entry_points(**wanted):
         return entry_point.load()
     raise Misconfigured(f"OTEL_{signal.upper()}_EXPORTER lists {name!r}, which no installed package provides")
