@@ -35,8 +35,8 @@ _FEW, _FIVE, _BRIEF, _LONG = (2, 2, 3), (5, 5, 5), (1, 1, 5), (10, 10, 10)
 _ALL, _BUDGETED = "Phases, loss, histograms", "Phases, loss, histograms by its budget"
 ROWS = {
     "folder": Row("otel-ml, to a folder", _BUDGETED, _FIVE, _LONG, "ours", (5, 1, 0.5)),
-    "collector": Row("otel-ml, to a Collector", _BUDGETED, (3, 3, 5), _LONG, "ours", (None, None, 0.5)),
-    "interval": Row("otel-ml, `save_interval=100`", _ALL, _FEW, (5, 5, 10), "ours"),
+    "collector": Row("otel-ml, to a Collector", _BUDGETED, (2, 2, 5), _LONG, "ours", (None, None, 0.5)),
+    "interval": Row("otel-ml, `save_interval=100`", _ALL, (2, 2, 2), (5, 5, 10), "ours"),
     "spans": Row("OpenTelemetry by hand", _ALL, _FEW, _BRIEF),
     "torchtel": Row("torchtel", "Phases", _FEW, _BRIEF),
     "traceml": Row("TraceML", "Phases", _FEW, _BRIEF),
@@ -44,8 +44,8 @@ ROWS = {
     "wandb": Row("W&B, offline", _ALL, _FEW, _BRIEF),
     "mlflow": Row("MLflow, on SQLite", "Phases, loss", (2, 2, 2), (0.2, 0.5, 5)),
     "smdebug": Row("smdebug", "Loss, histograms", (2, 2, 2), _BRIEF),
-    "nothing": Row("Control: the same program", "", _FIVE, (3, 10, 10), "control"),
-    "planted": Row("Control: 1% planted", "", _FIVE, (3, 10, 10), "control"),
+    "nothing": Row("Control: the same program", "", (3, 5, 5), (3, 10, 10), "control"),
+    "planted": Row("Control: 1% planted", "", (3, 5, 5), (3, 10, 10), "control"),
 }
 
 
