@@ -145,9 +145,16 @@ def test_a_bad_gradient_under_a_finite_loss_has_its_own_step(record, optimizer, 
     assert said(origin) == (how.get("at", AT), "gradient", "gradient/Deep_decoder.fc.weight")
 
 
-def test_a_single_bad_gradient_is_found(record):
-    origin = run(record, after=lambda model: model.encoder.fc.bias.grad[0].fill_(math.nan))
-    assert said(origin) == (AT, "gradient", "gradient/Deep_encoder.fc.bias") and origin["others"] == 0
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_single_bad_gradient_is_found(record, value):
+    origin = run(record, after=lambda model: model.embed.bias.grad[0].fill_(value))
+    assert said(origin) == (AT, "gradient", "gradient/Deep_embed.bias") and origin["others"] == 0
+
+
+@pytest.mark.parametrize("fault", [lambda x: x - math.inf, lambda x: (x * 0).log()])
+def test_minus_infinity_is_no_mask_to_a_layer(record, fault):
+    origin = run(record, lambda model, x, y: setattr(model.first, "does", fault))
+    assert said(origin) == (AT, "module", "first")
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])

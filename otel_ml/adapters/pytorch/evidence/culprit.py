@@ -49,6 +49,8 @@ _CARRIERS = _words(
     "Sigmoid Hardtanh Clamp NativeDropout Softmax SafeSoftmax LogSoftmax NllLoss Mean Sum Max Min "
     "Add Sub Rsub MaxPool2DWithIndices AvgPool2D AdaptiveAvgPool2D"
 )
+# These are never given a mask, so -inf is as bad to them as a NaN.
+_LAYERS = _words("Addmm Mm Linear Convolution NativeLayerNorm NativeBatchNorm NativeGroupNorm")
 # Saved beside the operands and the result, and no sign of where a value came from.
 _BYPRODUCTS = ("result", "output", "running_", "logsumexp", "total_weight", "attn_")
 
@@ -153,7 +155,9 @@ def _search(loss: torch.Tensor) -> list[_Node]:
         each.hidden = not saved and private.saves_tensors(each.node)
         for _, tensor in saved:
             if tensor.grad_fn is not None and tensor.output_nr not in (maker := entry(tensor.grad_fn)).health:
-                state = maker.health[tensor.output_nr] = health(tensor)[0]
+                state = health(tensor)[0]
+                state = Health.SPOILT if state is Health.MASKED and each.operation in _LAYERS else state
+                maker.health[tensor.output_nr] = state
                 maker.spoilt = tensor if state is Health.SPOILT else maker.spoilt
         if _is_finite(each):
             continue
@@ -171,9 +175,8 @@ def _is_finite(node: _Node) -> bool:
 
 def _judge(node: _Node, saved: list[tuple[str, torch.Tensor]]) -> None:
     operands = [each for name, each in saved if not name.startswith(_BYPRODUCTS) and private.is_plain(each)]
-    if (
-        bad := next((each for each in operands if each.grad_fn is None and is_bad_data(each)), None)
-    ) is not None:
+    is_bad = _is_not_finite if node.operation in _LAYERS else is_bad_data
+    if (bad := next((each for each in operands if each.grad_fn is None and is_bad(each)), None)) is not None:
         node.cause, node.spoilt = Cause.CONSTANT, bad
         return
     operand, is_undefined = _UNDEFINED.get(node.operation, ("", torch.isnan))
@@ -184,6 +187,10 @@ def _judge(node: _Node, saved: list[tuple[str, torch.Tensor]]) -> None:
     if operands:
         largest = math.prod(max(health(each)[1], 1.0) for each in operands)
         node.risky = largest * _NEAR_OVERFLOW > torch.finfo(operands[0].dtype).max
+
+
+def _is_not_finite(tensor: torch.Tensor) -> bool:
+    return health(tensor)[0] is not Health.FINITE
 
 
 def _is_number(tensor: torch.Tensor) -> bool:

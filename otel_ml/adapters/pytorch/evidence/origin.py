@@ -165,7 +165,7 @@ class Origins:
     def _in_weights(self, work: Pass) -> Origin | None:
         """Looking at every gradient on every step would cost too much. A bad one shows here a step later."""
         parameters = self._parameters(work)
-        if not (bad := [pair for pair in parameters if health(pair[1])[0] is Health.SPOILT]):
+        if not (bad := [pair for pair in parameters if _is_spoilt(*pair)]):
             return None
         name, parameter = self._nearest_the_loss(bad)
         if self._update_is_suspect(work) and self._came_by_gradient(parameter, parameters):
@@ -287,6 +287,15 @@ def is_bad_loss(output: Any) -> bool:
     return (
         not private.is_transformed(output) and output.is_floating_point() and not math.isfinite(output.item())
     )
+
+
+def _is_spoilt(name: str, parameter: torch.Tensor) -> bool:
+    """One that is no layer's weight or bias may forbid something by -inf, as a CRF's transitions do."""
+    state = health(parameter)[0]
+    is_a_layers = parameter.requires_grad and any(
+        map(name.rpartition(".")[2].__contains__, ("weight", "bias"))
+    )
+    return state is Health.SPOILT or (state is Health.MASKED and is_a_layers)
 
 
 def _version(model: Any) -> int:
