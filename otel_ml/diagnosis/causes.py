@@ -29,6 +29,7 @@ _EFFECTS = {
     "recompiles": {"slowdown", "memory_growth", "straggler"},
 }
 _RUNAWAY = 1e4  # Gradients that grow this much are the story, whatever set them off.
+_OVERWRITTEN = 5  # Unless they calm down after one update of so many times the weights.
 _RUN_UP = 100  # Steps before a NaN in which a jump of the loss is the same event.
 
 
@@ -74,8 +75,7 @@ def explains(cause: Finding, effect: Finding) -> bool:
         return cause.mode == effect.mode and cause.step - lead <= effect.step <= cause.step + _RUN_UP
     if {cause.rule, effect.rule} == {"exploding_gradients", "update_ratio"}:
         blast, updates = (cause, effect) if effect.rule == "update_ratio" else (effect, cause)
-        runaway = blast.numbers.get("overflowed") or blast.numbers.get("growth", _RUNAWAY) >= _RUNAWAY
-        first = bool(runaway) or blast.step < updates.step
+        first = _ran_away(blast, updates) or blast.step < updates.step
         return (first or not _too_large(updates)) == (cause is blast)
     if effect.rule == "update_ratio" and _too_large(effect):
         return False
@@ -88,6 +88,14 @@ def explains(cause: Finding, effect: Finding) -> bool:
     if cause.rule == "recompiles" and effect.rule == "straggler":
         return cause.workers in ((), (effect.worker,)) and cause.worker == effect.worker
     return True
+
+
+def _ran_away(blast: Finding, updates: Finding) -> bool:
+    numbers = blast.numbers
+    if numbers.get("overflowed") or "loss" in numbers:
+        return True
+    overwritten = numbers.get("subsided") and updates.numbers.get("ratio", 0) >= _OVERWRITTEN
+    return numbers.get("growth", _RUNAWAY) >= _RUNAWAY and not overwritten
 
 
 def _too_large(updates: Finding) -> bool:

@@ -72,6 +72,12 @@ class Context:
     def first_loss(self) -> float:
         return float(self.losses.values[0]) if self.losses.seen else math.nan
 
+    @property
+    def has_learnt(self) -> bool:
+        """The loss is down to half, and has not been lost since."""
+        sound = all(map(math.isfinite, self.latest_losses))
+        return sound and median(self.losses.values[-9:]) < 0.5 * self.first_loss
+
     def add(self, block: StepBlock) -> None:
         """Train steps."""
         if len(block.steps):

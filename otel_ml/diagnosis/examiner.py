@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from otel_ml.collections import ModeKeys
 from otel_ml.diagnosis.context import Context
@@ -30,6 +31,7 @@ _NOTE_PLACES = {
 _FIRST_REVIEW, _MOST_BETWEEN_REVIEWS = 10, 2000
 _LONGEST_UNREVIEWED = 60 * 10**9  # Of steps' own time, which is the same afterwards.
 _HOOKS = ("on_scalar", "on_steps", "on_tensors", "on_note", "review")
+_ERRORS = Exception, SystemExit  # A rule does not end the job: `stop_on` does.
 
 Item = Snapshot | Note
 
@@ -109,8 +111,8 @@ class Examiner:
         for retired in self._retired.values():
             yield from retired
         for rule in self.rules.values():
-            if rule.findings:
-                yield from rule.findings.values()
+            if rule._findings:
+                yield from rule._findings.values()
 
     def with_data(self) -> set[str]:
         return self._had_data | {key for key, rule in self.rules.items() if rule.has_data or not rule.needs}
@@ -119,15 +121,17 @@ class Examiner:
         try:
             rule = kind()
             vars(rule).update(self._rulebook.thresholds.get(kind.id, {}), context=self.context)
-        except Exception as error:
+        except _ERRORS as error:
             self.fail(kind.id, error)
             return None
         return rule
 
-    def fail(self, key: str, error: Exception) -> None:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        where = f"{os.path.basename(place.filename)}:{place.lineno}"
-        self.failed[key] = f"{type(error).__name__}: {str(error)[:500]} ({where})"
+    def fail(self, key: str, error: BaseException) -> None:
+        """The place is the line of the rule's own file, not of what that called."""
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        own = [frame for frame in frames if frame.filename == frames[0].filename]
+        where = f" ({os.path.basename(own[-1].filename)}:{own[-1].lineno})" if own else ""
+        self.failed[key] = f"{type(error).__name__}: {str(error)[:500]}{where}"
 
     def _start(self, kinds: list[type[Rule]]) -> None:
         self.rules.update({kind.id: rule for kind in kinds if (rule := self.make(kind)) is not None})
@@ -147,7 +151,7 @@ class Examiner:
         self._had_data = self.with_data()
         for rule in ending:
             kept = self._retired.setdefault(rule.id, [])
-            kept += list(rule.findings.values())[: MAX_FINDINGS - len(kept)]
+            kept += list(rule._findings.values())[: MAX_FINDINGS - len(kept)]
         self.context.begin(resumed)
         self._count, self._next_review = 0, _FIRST_REVIEW
         self._start([type(rule) for rule in ending])
@@ -191,10 +195,29 @@ class Examiner:
     def _call(self, hook: str, *arguments: Any, rules: list[Rule] | None = None) -> None:
         for rule in self._listeners[hook] if rules is None else rules:
             try:
-                getattr(rule, hook)(*arguments)
-            except Exception as error:
+                getattr(rule, hook)(*(arguments if isinstance(rule, BuiltIn) else map(_read_only, arguments)))
+            except _ERRORS as error:
                 self.fail(rule.id, error)
                 self._listen()
+
+
+def _read_only(given: object) -> object:
+    """For a user's rule. The same arrays go on to the other rules, and to the run folder."""
+    if isinstance(given, Snapshot):
+        return Snapshot(given.mode, given.step, given.layout.names, _locked(given.table))
+    if not isinstance(given, StepBlock):
+        return given
+    columns = given.steps, given.global_steps, given.starts, given.durations, given.flags
+    steps, global_steps, starts, durations, flags = map(_locked, columns)
+    phases = {name: _locked(spent) for name, spent in given.phases.items()}
+    scalars = {name: (_locked(at), _locked(values)) for name, (at, values) in given.scalars.items()}
+    return StepBlock(given.mode, steps, global_steps, starts, durations, flags, phases, scalars)
+
+
+def _locked(array: NDArray[Any]) -> NDArray[Any]:
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def _cut(block: StepBlock, start: int | None, stop: int | None, rows: Any) -> StepBlock:

@@ -31,7 +31,7 @@ class Rule:
     context: Context
 
     has_data = False
-    findings: Mapping[str, Finding] = {}  # By subject. It is replaced, never changed.
+    _findings: Mapping[str, Finding] = {}  # By subject. It is replaced, never changed.
 
     def __init_subclass__(cls) -> None:
         if "id" not in vars(cls):
@@ -61,9 +61,9 @@ class Rule:
         self, step: int, subject: str, evidence: str, advice: str = "", mode: str = TRAIN, **numbers: float
     ) -> None:
         """The first report on a subject stands."""
-        if str(subject) not in self.findings and len(self.findings) < MAX_FINDINGS:
+        if str(subject) not in self._findings and len(self._findings) < MAX_FINDINGS:
             finding = self._finding(step, subject, evidence, advice, mode, numbers)
-            self.findings = {**self.findings, finding.subject: finding}
+            self._findings = {**self._findings, finding.subject: finding}
 
     def _finding(
         self, step: int, subject: str, evidence: str, advice: str, mode: str, numbers: Mapping[str, float]
@@ -78,6 +78,10 @@ class BuiltIn(Rule):
 
     restarts: ClassVar[bool] = False  # A new instance takes over when the program trains another model.
 
+    @property
+    def finding(self) -> Finding | None:
+        return self._findings.get("")
+
     def conclude(
         self,
         step: int,
@@ -89,10 +93,10 @@ class BuiltIn(Rule):
     ) -> None:
         names = (subjects,) if isinstance(subjects, str) else tuple(subjects)
         found = self._finding(step, names[0], evidence, advice, TRAIN, numbers)
-        self.findings = {"": Finding(**{**vars(found), "subjects": names, **fields})}
+        self._findings = {"": Finding(**{**vars(found), "subjects": names, **fields})}
 
     def withdraw(self) -> None:
-        self.findings = {}
+        self._findings = {}
 
     def on_components(self, rows: Sequence[ComponentStats]) -> None:
         """Their totals so far."""

@@ -50,6 +50,7 @@ class Layout:
         self.biases = np.array([is_bias(stem) for stem in stems], bool)
 
 
+@lru_cache(maxsize=8192)
 def is_bias(name: str) -> bool:
     return _BIAS.search(name) is not None
 
@@ -74,6 +75,11 @@ class Snapshot(Mapping[str, Statistics]):
         width = len(Statistics._fields)
         table = np.array([summary[:width] for summary in summaries.values()], np.float64)
         return cls(mode, step, tuple(summaries), table.reshape(-1, width))
+
+    def with_gradients_of(self, other: Snapshot) -> Snapshot:
+        rows = other.layout.gradients
+        names = (*self.layout.names, *(other.layout.names[row] for row in rows))
+        return Snapshot(self.mode, self.step, names, np.concatenate((self.table, other.table[rows])))
 
     def __getitem__(self, name: str) -> Statistics:
         return Statistics(*self.table[self.layout.rows[name]].tolist())

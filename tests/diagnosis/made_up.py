@@ -33,7 +33,7 @@ class Worker:
     phases: dict = field(default_factory=lambda: {"data": 1, "forward": 3, "backward": 6})
     scalars: dict = field(default_factory=dict)
     tensors: dict = field(default_factory=dict)  # By step, then name.
-    notes: list = field(default_factory=list)  # Each a kind, a step and data.
+    notes: list = field(default_factory=list)  # Each a kind, a step, data, and any other step that it claims.
     evaluations: dict = field(default_factory=dict)
     skipped: tuple = ()
     first: int = 0
@@ -62,8 +62,9 @@ class Worker:
         for step, tensors in sorted(self.tensors.items()):
             summaries = {name: summarize(np.asarray(value, float)) for name, value in tensors.items()}
             writer.write_step(as_mode("train"), step, step, EPOCH, summaries=summaries)
-        for kind, step, data in sorted(self.notes, key=lambda note: note[1]):
-            writer.append_notes([Note(kind, "train", step, int(starts[min(step, count - 1)]), data)])
+        for kind, step, data, *claimed in sorted(self.notes, key=lambda note: note[1]):
+            time = int(starts[min(step, count - 1)])
+            writer.append_notes([Note(kind, "train", (*claimed, step)[0], time, data)])
 
 
 def write(folder, *workers, cuts=()):
@@ -98,9 +99,9 @@ def sound(step):
     return {"a.weight": 0.01, "a.bias": 0.01, "b.weight": 0.02}
 
 
-def units(share, kind="dead", rows=64, looks=LOOKS):
+def units(share, kind="dead", rows=64, looks=LOOKS, width=64):
     activation = "relu" if kind == "dead" else "tanh"
-    module = {"activation": activation, "units": 64, "rows": rows}
+    module = {"activation": activation, "units": width, "rows": rows}
     return [("units", step, {"modules": {"act": {**module, kind: share(step)}}}) for step in looks]
 
 

@@ -127,6 +127,31 @@ def test_users_rules_run_live_and_one_that_raises_harms_nothing(record, warnings
     assert events(recorded) == [("train step", 10)] and recorded.counts == {"train": 20}
 
 
+def test_a_users_rule_cannot_end_the_program_or_change_what_is_recorded(record, warnings_said):
+    class Exits(otel_ml.Rule):
+        def review(self, final):
+            raise SystemExit("enough")
+
+    class Sorts(otel_ml.Rule):
+        def on_steps(self, block):
+            block.scalars["loss"][1].sort()
+
+    class KeepsItsOwn(otel_ml.Rule):
+        def __init__(self):
+            self.findings = []
+
+        def on_scalar(self, name, value, step, mode):
+            self.findings.append(step)
+            self.report(step, name, "It was seen.")
+
+    with record(custom_rules=[Exits, Sorts, KeepsItsOwn]) as recorded:
+        train(falling(30))
+    assert recorded.run.scalars("loss")[1].tolist() == falling(30).tolist()
+    said = " ".join(warnings_said())
+    assert "exits raised SystemExit: enough (test_live.py:" in said and "sorts raised ValueError" in said
+    assert "keeps_its_own: It was seen." in said
+
+
 @pytest.mark.parametrize(("slow", "expected"), [(range(5, 60, 10), ["lookup"]), ([0], [])])
 def test_the_stage_with_a_tail_is_named_and_a_cold_start_is_none(slow, expected, record):
     lookup = otel_ml.component("lookup")(lambda call: time.sleep(0.15 * (call in slow)))

@@ -91,6 +91,37 @@ FAULTS = {
         ("exploding_gradients", 150, "grad_norm"),
         Worker(scalars={"grad_norm": changed(np.ones(300), slice(150, None), 1e4)}),
     ),
+    "a loss that runs away between summarised steps": (
+        ("exploding_gradients", 140, "b.weight"),
+        Worker(changed(falling(), slice(140, 146), 10.0 ** np.arange(2, 8)), tensors=layers(sound)),
+    ),
+    "a steady divergence, which large updates began": (
+        ("exploding_gradients", 13, "a.weight"),
+        Worker(
+            1.2**STEPS,
+            tensors=layers(lambda step: {"a.weight": 0.1 * 1.1**step}, looks=(0, 2, 10, 100)),
+            notes=updates(lambda step: {"a.weight": 3}),
+        ),
+    ),
+    "one huge update, after which the gradients calm down": (
+        ("update_ratio", 0, "a.weight"),
+        Worker(
+            changed(FLAT, slice(1, 12), 1e5),
+            tensors=layers(lambda step: {"a.weight": 1e4 if 0 < step <= 10 else 0.1}),
+            notes=updates(lambda step: {"a.weight": 1e-3 if step else 90}),
+        ),
+    ),
+    "a few bad batches, under clipping": (
+        ("loss_spike", 150, "loss"),
+        Worker(
+            changed(falling(), slice(150, 155), 5e3),
+            scalars={"grad_norm": changed(np.ones(300), slice(150, 155), 1e4)},
+        ),
+    ),
+    "gradients that fade to nothing": (
+        ("vanishing_gradients", 0, "first.weight"),
+        Worker(tensors=layers(lambda step: {"first.weight": 0, "next.weight": 1e-42, **fading(step)})),
+    ),
     "gradients that fade": (("vanishing_gradients", 0, "0.weight"), Worker(FLAT, tensors=layers(fading))),
     "gradients that fade in a later branch": (
         ("vanishing_gradients", 0, "0.weight"),
@@ -101,6 +132,10 @@ FAULTS = {
         Worker(FLAT, notes=units(lambda step: 0.98), tensors=layers(fading)),
     ),
     "units that die late": (("dead_units", 200, "act"), Worker(notes=units(lambda step: 1.0 * (step > 100)))),
+    "most units that die before the last look": (
+        ("dead_units", 200, "act"),
+        Worker(notes=units(lambda step: 0.9 if step > 100 else 0.1)),
+    ),
     "saturation": (("saturated_activation", 0, "act"), Worker(notes=units(lambda step: 0.9, "saturated"))),
     "a parameter that stays": (
         ("not_updating", 0, "b.weight"),
@@ -128,6 +163,10 @@ FAULTS = {
         ("overfit", 59, "loss"),
         Worker(evaluations={step: 0.9 + abs(step - 59) / 200 for step in range(19, 300, 20)}),
     ),
+    "validation that turned before it was first measured": (
+        ("overfit", 99, "loss"),
+        Worker(falling() / 4 ** (STEPS / 99), evaluations={99 + 40 * n: 4.5 + n / 10 for n in range(5)}),
+    ),
     "a boosted model's validation": (
         ("overfit", 60, "validation_1-logloss"),
         Worker(scalars={"validation_1-logloss": 0.9 + abs(STEPS - 60) / 200}),
@@ -144,6 +183,18 @@ FAULTS = {
     "steps that become slow": (
         ("slowdown", 175, "other"),
         Worker(phases={"other": 20 * (STEPS >= 175), "forward": 10}),
+    ),
+    "steps that become slow near the end": (
+        ("slowdown", 250, "other"),
+        Worker(phases={"other": 40 * (STEPS >= 250), "forward": 10}),
+    ),
+    "a leak that begins half way": (
+        ("memory_growth", 155, "resident"),
+        Worker(notes=memory(lambda step: 2 * max(step - 150, 0))),
+    ),
+    "a leak that is freed at the end": (
+        ("memory_growth", 0, "resident"),
+        Worker(notes=memory(lambda step: step * (step < 290))),
     ),
     "recompiles": (("recompiles", 5, "forward"), Worker(notes=recompiles(6, 0.3))),
     "a leak": (("memory_growth", 0, "resident"), Worker(notes=memory(lambda step: step))),
@@ -182,6 +233,7 @@ HEALTHY = {
     "converged before it was resumed": [Worker(FLAT, first=5000)],
     "good from the start": [Worker(0.15 * np.exp(noise(300, 0.45)), scalars={"batch_size": 32})],
     "learning slowly": [Worker(FLAT - STEPS / 3000)],
+    "a slow start in a short, noisy run": [Worker((1 - STEPS / 1400 + 0.12 * np.sin(STEPS * 2.0))[:120])],
     "too short to tell": [Worker(FLAT[:60])],
     "warming up": [
         Worker(FLAT, scalars=WARM_UP, notes=updates(lambda step: {"a.weight": 1e-9 * (1 + step)}))
@@ -189,6 +241,18 @@ HEALTHY = {
     "a game": [Worker(changed(FLAT, 200, 40), notes=[("training", 0, {"shared": True})])],
     "a policy's loss": [Worker(noise(300, 1) ** 3)],
     "batches of one": [Worker(falling() * np.random.default_rng(0).exponential(1, 300) ** 1.5)],
+    "a last batch of one": [
+        Worker(changed(falling(), STEPS % 99 == 98, 9), scalars={"batch_size": 32 - 31 * (STEPS % 99 == 98)})
+    ],
+    "a first update that the model gets over": [
+        Worker(changed(falling(), slice(1, 4), 150), notes=updates(lambda s: {"a.weight": 4 / (1 + s) ** 2}))
+    ],
+    "a wide layer that sheds what it does not need": [
+        Worker(notes=units(lambda s: 0.9 * (s > 2), width=512))
+    ],
+    "a confident model's validation loss, which creeps up": [
+        Worker(falling() / (1 + STEPS / 30), evaluations={s: 0.15 + s / 2200 for s in range(19, 300, 20)})
+    ],
     "one model after another": [
         Worker(np.r_[falling(150), 10 * falling(150)], notes=[("training", 150, {"resumed": False})])
     ],
@@ -277,11 +341,28 @@ def test_an_explosion_comes_before_its_nan_and_unrelated_faults_after(tmp_path):
     assert [each.rule for each in found] == ["exploding_gradients", "non_finite", "input_bound"]
 
 
-def test_a_loss_that_runs_away_confirms_an_early_rise_of_the_gradients(tmp_path):
+def test_an_overflow_before_the_next_summarised_step_is_an_explosion(tmp_path):
     loss = changed(2.0 * 100.0 ** np.minimum(STEPS, 9), slice(6, None), math.nan)
     worker = Worker(loss, tensors=layers(lambda step: {"a.weight": 0.1 + step}, looks=(0, 2)))
     found = [each.headline for each in diagnose(tmp_path, worker).findings]
-    assert found == ["exploding_gradients at train step 2: a.weight", "non_finite at train step 6: loss"]
+    assert found == ["exploding_gradients at train step 1: a.weight", "non_finite at train step 6: loss"]
+
+
+def test_readings_of_memory_whose_step_lags_are_placed_by_their_time(tmp_path):
+    def found(name, megabytes):
+        readings = [(each[1] // 100 * 100, each) for each in memory(megabytes)]
+        worker = Worker(notes=[(*each, late) for late, each in readings])
+        return [each.rule for each in diagnose(tmp_path / name, worker).findings]
+
+    assert found("leak", lambda step: step) == ["memory_growth"]
+    assert found("cache", lambda step: 2 * min(step, 200)) == []
+
+
+@pytest.mark.parametrize(("evaluates", "expected"), [(range(100, 160), []), (range(20), ["hang"])])
+def test_a_rank_that_evaluates_while_the_others_wait_does_not_hang(evaluates, expected, tmp_path):
+    waiting = Worker(notes=[stall(140, 0.4, True), stall(160, 0.6, True, "resumed")])
+    found = diagnose(tmp_path, Worker(evaluations=dict.fromkeys(evaluates, 1.0)), waiting).findings
+    assert [each.rule for each in found] == expected
 
 
 def test_a_long_run_is_judged_in_bounded_memory(tmp_path):

@@ -109,7 +109,7 @@ def test_the_queue_is_bounded_and_its_losses_become_a_metric(run, receiver, warn
 
 def test_a_request_that_is_too_large_is_split(run, receiver, warnings_said):
     receiver.max_bytes = 5000
-    assert "lost" not in run(200, lambda number: otel_ml.save_scalar("loss", number))
+    assert "lost" not in run(200, lambda number: otel_ml.save_scalar("loss", number), ML_RULES="all=off")
     assert len(receiver.spans) == 400 and not warnings_said()
     assert [point["asDouble"] for point in receiver.points("ml.loss")] == list(range(200))
 

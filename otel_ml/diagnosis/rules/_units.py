@@ -19,7 +19,9 @@ class UnitsRule(BuiltIn):
 
     def __init__(self) -> None:
         self._streaks = Streaks()
-        self._modules: dict[str, Module] = {}
+        self._modules: dict[str, Module] = {}  # Those that are faulty at the latest look.
+        self._latest: Mapping[str, Module] = {}
+        self._before: Mapping[str, Module] = {}
 
     def is_faulty(self, module: Module) -> bool | None:
         """None if it is not of a kind that can be."""
@@ -33,7 +35,7 @@ class UnitsRule(BuiltIn):
             modules = note.data["modules"]
             verdicts = {name: self.is_faulty(module) for name, module in modules.items()}
             if any(verdict is not None for verdict in verdicts.values()):
-                self.has_data = True
+                self.has_data, self._before, self._latest = True, self._latest, modules
                 self._modules = {name: modules[name] for name, faulty in verdicts.items() if faulty}
                 self._streaks.update(note.step, self._modules)
                 self.review(False)
@@ -41,15 +43,27 @@ class UnitsRule(BuiltIn):
     def review(self, final: bool) -> None:
         names = self._streaks.lasting(self.steps, final)
         if final and not names:
-            names = [name for name, module in self._modules.items() if self.is_beyond_doubt(module)]
-        if names:
+            names = [
+                n for n, module in self._modules.items() if self.is_beyond_doubt(module, self._before.get(n))
+            ]
+        if names := [
+            name for name in names if not self.is_harmless(self._modules[name], self._streaks[name])
+        ]:
             self.describe(names, self._modules[names[0]], self._streaks[names[0]])
         else:
             self.withdraw()
 
-    def is_beyond_doubt(self, module: Module) -> bool:
+    def is_harmless(self, module: Module, streak: Streak) -> bool:
+        return False
+
+    def is_beyond_doubt(self, module: Module, before: Module | None) -> bool:
         """Whether the last look of a run is enough, with no second."""
-        return bool(module["rows"] >= 16 and max(module.get("dead", 0), module.get("saturated", 0)) >= 0.99)
+        leapt = before is not None and _share(module) - _share(before) >= 0.5
+        return bool(module["rows"] >= 16 and (leapt or _share(module) >= 0.99))
+
+
+def _share(module: Module) -> float:
+    return float(module.get("dead", module.get("saturated", 0)))
 
 
 def named(name: str, module: Module) -> str:

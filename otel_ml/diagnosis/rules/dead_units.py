@@ -7,11 +7,19 @@ from otel_ml.diagnosis.phrases import between, listed, rate_now
 from otel_ml.diagnosis.rules._units import Module, UnitsRule, named
 from otel_ml.diagnosis.sampling import Streak
 
+_ENOUGH = 24  # Units that live.
+
 
 class DeadUnits(UnitsRule):
     needs = "the activations of a ReLU or its like"
 
     share = 0.8
+
+    def is_harmless(self, module: Module, streak: Streak) -> bool:
+        """The first updates of a wide layer often switch off the units that the task has no use for."""
+        age = streak.first - (self.context.first_step or 0)
+        enough = (1 - module["dead"]) * module["units"] >= _ENOUGH and module["dead"] < 0.95
+        return bool(enough and age > 0 and self.context.has_learnt)
 
     def is_faulty(self, module: Module) -> bool | None:
         if "dead" not in module:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,15 +14,25 @@ from otel_ml.diagnosis.context import GRAD_NORM, LOSS
 from otel_ml.diagnosis.phrases import listed, rate_now, times
 from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import median
-from otel_ml.diagnosis.snapshot import Snapshot
-from otel_ml.store.table import StepBlock
+from otel_ml.diagnosis.snapshot import Floats, Snapshot
+from otel_ml.store.table import Ints, StepBlock
 
 _REMEMBERED = 32
 _FOR_A_LOSS = 1000  # No smooth loss is so much smaller than its slope.
+_BAD_BATCHES = 10  # So many steps may be high for the data's sake alone.
+_FROM_THE_START = "Start from smaller weights, scale the inputs, add normalisation, or clip the gradients."
+
+
+class _Loss(NamedTuple):
+    step: int
+    value: float
 
 
 class ExplodingGradients(BuiltIn):
-    """One bad batch is not this, so the norm has to stay high, or the loss has to."""
+    """One bad batch is not this, so the norm has to stay high, or the loss has to.
+
+    Training can diverge and overflow between two summarised steps. A loss that runs away shows it then.
+    """
 
     needs = "gradients or their norm"
     restarts = True
@@ -39,10 +50,40 @@ class ExplodingGradients(BuiltIn):
         self._overflowed = self._bad_batch = False
         self._layers: dict[str, float] = {}  # Each one's share of the squared norm.
         self._calm_loss = self._before = math.nan
+        self._confirmed = self._subsided = False
+        self._climb: _Loss | None = None  # The first of the high losses that go on to the latest.
+        self._runaway: tuple[_Loss, _Loss] | None = None
 
     def on_steps(self, block: StepBlock) -> None:
-        if block.mode is not ModeKeys.TRAIN or GRAD_NORM not in block.scalars:
+        if block.mode is not ModeKeys.TRAIN:
             return
+        if LOSS in block.scalars and self.has_data and self._runaway is None:
+            self._follow_loss(*block.scalars[LOSS])
+        if GRAD_NORM in block.scalars:
+            self._follow_norm(block)
+
+    def _follow_loss(self, steps: Ints, losses: Floats) -> None:
+        """Bad data makes it leap once. When the weights feed on their own gradients, it climbs on."""
+        scale, losses = max(abs(self.context.first_loss), 1), np.abs(losses)
+        if losses.max() <= 10 * scale:
+            self._climb = None
+            return
+        steps, losses = steps[np.isfinite(losses)], losses[np.isfinite(losses)]
+        if self._climb is not None:
+            steps, losses = np.r_[self._climb.step, steps], np.r_[self._climb.value, losses]
+        if not len(steps):
+            return
+        rows, high = np.arange(len(steps)), losses > 10 * scale
+        starts = np.maximum.accumulate(np.where(high, 0, rows + 1)).clip(0, rows[-1])
+        self._climb = _Loss(int(steps[starts[-1]]), float(losses[starts[-1]])) if high[-1] else None
+        # A gradient grows as the root of a squared error.
+        away = high & (losses >= self.growth**2 * scale) & (losses >= self.growth * losses[starts])
+        for row in np.flatnonzero(away)[:1]:
+            first, last = (_Loss(int(steps[each]), float(losses[each])) for each in (starts[row], row))
+            self._runaway = first, last
+            self._say()
+
+    def _follow_norm(self, block: StepBlock) -> None:
         steps, norms = block.scalars[GRAD_NORM]
         if not self._high and norms.max() < self.norm and self._calm:
             self._calm.extend(norms[-_REMEMBERED:].tolist())
@@ -62,55 +103,42 @@ class ExplodingGradients(BuiltIn):
         total = math.hypot(*norms.tolist())
         if tensors.step > self._latest:
             self._see(tensors.step, total, (self.context.latest_losses or [math.nan])[-1])
-        if total > 0 and not (self._high and self._layers_at >= self._high[0][0]):
+        named = self._layers_at >= self._high[0][0] if self._high else self._runaway is not None
+        if total > 0 and not named:
             order = np.argsort(-norms, kind="stable")[:8].tolist()
             shares = {tensors.layout.parameters[each]: float(norms[each] / total) ** 2 for each in order}
             self._layers = {name: share for name, share in shares.items() if share >= 0.01} or shares
             self._layers_at = tensors.step
-            if self.findings:
+            if self.finding:
                 self._say()
 
     def review(self, final: bool) -> None:
         losses = self.context.latest_losses
-        if losses and not math.isfinite(losses[-1]):
-            self._look_back()
-        if self._high and losses and not self.findings:
+        if self._high and losses and not self._confirmed:
             bound = 10 * max(abs(self.context.first_loss), abs(self._calm_loss))
             ruined = not any(abs(each) <= bound for each in losses)
             # No later look will come, and no bad batch accounts for this one.
             last_word = final and not (self._bad_batch and math.isfinite(losses[-1]))
             if (ruined and len(losses) > 1) or last_word:
-                self._say()
+                self._confirm()
 
-    def _look_back(self) -> None:
-        """A loss that ran away and overflowed shows that a lesser rise at the last look was its start."""
-        sample = self.context.losses
-        if self._high or len(self._calm) < 2 or not sample.seen:
-            return
-        *earlier, last = self._calm
-        before = max(self._first, median(earlier))
-        ran_away = abs(sample.values[-1]) >= self.growth**2 * abs(self.context.first_loss)
-        if ran_away and last >= math.sqrt(self.growth) * before:
-            self._high, self._peak, self._before, self._overflowed = (
-                [(self._calm_at, last)],
-                last,
-                before,
-                True,
-            )
-            self._say()
+    def _confirm(self) -> None:
+        self._confirmed = True
+        self._say()
 
     def _see(self, step: int, norm: float, loss: float) -> None:
         self._latest = step
         if not math.isfinite(norm):
             if self._high and not self._overflowed:
                 self._overflowed = True
-                self._say()
+                self._confirm()
             return
         self.has_data = True
-        if self.findings:
+        if self._confirmed:
+            self._subsided = norm < self.norm
             if norm > self._peak and not self._overflowed:
                 self._peak, self._high[1:] = norm, [(step, norm)]
-                self._say()
+            self._say()
             return
         if norm < self.norm or not self._is_high(norm, abs(loss)):
             self._first = self._first if self._first > 0 else norm
@@ -124,8 +152,10 @@ class ExplodingGradients(BuiltIn):
             self._bad_batch = not abs(loss) < 3 * max(abs(self._calm_loss), abs(self.context.first_loss))
         self._high.append((step, norm))
         self._peak = max(self._peak, norm)
-        if len(self._high) >= 3 or step - self._high[0][0] >= 5:
-            self._say()
+        span = step - self._high[0][0]
+        leapt = self._bad_batch and len(self._calm) > 2
+        if span >= _BAD_BATCHES or (not leapt and (len(self._high) >= 3 or span >= 5)):
+            self._confirm()
 
     def _is_high(self, norm: float, loss: float) -> bool:
         if self._calm:
@@ -139,21 +169,36 @@ class ExplodingGradients(BuiltIn):
         return norm >= self.limit and not norm < loss  # Or the loss is on that scale too.
 
     def _say(self) -> None:
-        (start, _), (last, _) = self._high[0], self._high[-1]
-        numbers = {"norm": self._peak, "overflowed": self._overflowed}
-        if self._before > 0 and self._peak >= 10 * self._before:
-            numbers |= {"before": self._before, "growth": self._peak / self._before}
-            evidence = (
-                f"The gradients' norm grew from {number(self._before)} to {number(self._peak)} "
-                f"by step {last:,}, {times(numbers['growth'])} as large."
+        advice = f"Lower the learning rate{rate_now(self.context.learning_rate)}, or clip the gradients."
+        starts, sentences, numbers = [], [], {}
+        if self._confirmed:
+            (start, _), (last, _) = self._high[0], self._high[-1]
+            starts.append(start)
+            numbers |= {"norm": self._peak, "overflowed": self._overflowed, "subsided": self._subsided}
+            if self._before > 0 and self._peak >= 10 * self._before:
+                numbers |= {"before": self._before, "growth": self._peak / self._before}
+                sentences.append(
+                    f"The gradients' norm grew from {number(self._before)} to {number(self._peak)} "
+                    f"by step {last:,}, {times(numbers['growth'])} as large."
+                )
+            else:
+                sentences.append(
+                    f"The gradients' norm was huge from step {start:,} on, and reached {number(self._peak)}."
+                )
+                if self._runaway is None:
+                    advice = _FROM_THE_START
+            sentences += ["Then it overflowed."] * self._overflowed
+        if self._runaway is not None:
+            first, latest = self._runaway
+            starts.append(first.step)
+            numbers["loss"] = latest.value
+            sentences.append(
+                f"The loss ran away, from {number(self.context.first_loss)} at first "
+                f"to {number(first.value)} at step {first.step:,} "
+                f"and {number(latest.value)} at step {latest.step:,}."
             )
-            advice = f"Lower the learning rate{rate_now(self.context.learning_rate)}, or clip the gradients."
-        else:
-            evidence = (
-                f"The gradients' norm was huge from step {start:,} on, and reached {number(self._peak)}."
-            )
-            advice = "Start from smaller weights, scale the inputs, add normalisation, or clip the gradients."
-        evidence += " Then it overflowed." if self._overflowed else ""
-        if layers := list(self._layers) if self._layers_at >= start else []:
-            evidence += f" Most is in {listed([f'{n} ({percent(s)})' for n, s in self._layers.items()], 2)}."
-        self.conclude(start, layers or GRAD_NORM, evidence, advice, numbers)
+        layers = list(self._layers) if self._runaway or self._layers_at >= min(starts) else []
+        if layers:
+            shares = listed([f"{name} ({percent(share)})" for name, share in self._layers.items()], 2)
+            sentences.append(f"At step {self._layers_at:,}, most of the gradient was in {shares}.")
+        self.conclude(min(starts), layers or GRAD_NORM, " ".join(sentences), advice, numbers)

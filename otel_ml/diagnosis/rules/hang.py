@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from otel_ml._text import duration
+from otel_ml.collections import ModeKeys
 from otel_ml.diagnosis.context import DATA
 from otel_ml.diagnosis.phrases import listed
 from otel_ml.diagnosis.rule import TRAIN, BuiltIn
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
     from otel_ml.store.run import Run
 
 _ADVICE = {DATA: "Look at the loader: a dead worker, storage that does not answer, or a lock held at a fork."}
+_BREAK = 10**9  # Nanoseconds between two steps that are of different rounds.
 _AT_THAT_LINE = "Look at what that line waits for."
 _MISMATCH = "Check that every rank makes the same collective calls, and has the same number of batches."
 
@@ -35,11 +40,23 @@ class Hang(BuiltIn):
         self.failure: Note | None = None
         self.last: tuple[int, str, int] = (0, TRAIN, -1)  # The latest step's start, mode and number.
         self._open: Note | None = None
+        self._aside: deque[tuple[int, int]] = deque(maxlen=1024)  # When it evaluated or predicted.
 
     def on_steps(self, block: StepBlock) -> None:
         if len(block.steps) and block.starts[-1]:
             self.has_data = True
             self.last = max(self.last, (int(block.starts[-1]), block.mode.name.lower(), int(block.steps[-1])))
+            if block.mode is not ModeKeys.TRAIN:
+                self._note_aside(block)
+
+    def _note_aside(self, block: StepBlock) -> None:
+        starts, ends = block.starts, block.starts + block.durations
+        breaks = np.flatnonzero(starts[1:] - ends[:-1] > _BREAK)
+        for start, end in zip(
+            starts[np.r_[0, breaks + 1]].tolist(), ends[np.r_[breaks, -1]].tolist(), strict=True
+        ):
+            goes_on = self._aside and start - self._aside[-1][1] <= _BREAK
+            self._aside.append((self._aside.pop()[0] if goes_on else start, end))
 
     def on_note(self, note: Note) -> None:
         if note.kind == FAILURE:
@@ -53,7 +70,9 @@ class Hang(BuiltIn):
         if state == "stalled":
             self._open = note
         elif state == "resumed" and self._open is not None:
-            note = self._open._replace(data={**self._open.data, "seconds": note.data["seconds"]})
+            note = self._open._replace(
+                time=note.time, data={**self._open.data, "seconds": note.data["seconds"]}
+            )
             self._open = None
         else:
             return
@@ -62,6 +81,14 @@ class Hang(BuiltIn):
             self.withdraw()
             if note.data.get("waiting") is False:
                 self._say(note, self.resumed, str(note.data.get("phase") or "other"), "The program")
+
+    def has_an_alibi(self, wait: Note) -> bool:
+        """It was at something known, or it took steps meanwhile, as a rank does that evaluates alone."""
+        lasted = wait.data["seconds"] * 1e9
+        since = wait.time - lasted
+        return self.was_excused or any(
+            since + lasted / 4 < end and start < since + lasted * 3 / 4 for start, end in self._aside
+        )
 
     def compare(self, ranks: Mapping[str, Hang], run: Run) -> None:
         stalls = {worker: each.stall for worker, each in ranks.items() if each.stall is not None}
@@ -85,7 +112,7 @@ class Hang(BuiltIn):
             self._say(
                 stalls[worker], resumed, [worker, *(each for each in busy if each != worker)], worker, others
             )
-        elif not resumed or (len(silent) == 1 and not ranks[silent[0]].was_excused):
+        elif not resumed or (len(silent) == 1 and not ranks[silent[0]].has_an_alibi(latest)):
             self._blame_silent(ranks, silent, stalls, resumed)
 
     def _blame_silent(
@@ -106,6 +133,8 @@ class Hang(BuiltIn):
             advice = f"If that is not meant to take so long, look at that line. {_MISMATCH}"
         elif resumed:
             what = "gave no sign meanwhile"
+        elif rank.has_an_alibi(longest) and rank.last[1] != TRAIN:
+            what = f"went on with {rank.last[1]} steps, up to step {rank.last[2]:,}"
         else:
             _, mode, step = rank.last
             what = f"recorded nothing after {mode} step {step:,}" if step >= 0 else "recorded no step"

@@ -10,9 +10,10 @@ from otel_ml._text import number
 from otel_ml.collections import ModeKeys
 from otel_ml.diagnosis.context import LOSS
 from otel_ml.diagnosis.phrases import rate_now
-from otel_ml.diagnosis.rule import BuiltIn
+from otel_ml.diagnosis.provenance import were_trained
+from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import median
-from otel_ml.diagnosis.snapshot import Floats
+from otel_ml.diagnosis.snapshot import Floats, Snapshot
 from otel_ml.store.table import StepBlock
 
 _LEAST_POINTS = 10
@@ -33,6 +34,11 @@ class LossNotDecreasing(BuiltIn):
 
     def __init__(self) -> None:
         self._predictions = 0
+        self._pretrained: bool | None = None
+
+    def on_tensors(self, tensors: Snapshot) -> None:
+        if self._pretrained is None and tensors.mode == TRAIN:
+            self._pretrained = tensors.step == self.context.first_step and were_trained(tensors)
 
     def on_steps(self, block: StepBlock) -> None:
         if block.mode is ModeKeys.PREDICT and self.context.step >= 0:
@@ -61,8 +67,11 @@ class LossNotDecreasing(BuiltIn):
         ):
             return
         start = median(early)
+        if level < 1.5 * start and self._pretrained:
+            return  # It may have converged before this run began.
         doubt = noise * math.sqrt(1 / len(early) + 1 / len(late))
-        if level < 1.5 * start and (doubt > 2 * self.share * start or level < (1 - 2 * self.share) * start):
+        fall = self.share * (1 if span < 2 * self.steps else 2)  # A short run has the benefit of the doubt.
+        if level < 1.5 * start and (doubt > 2 * self.share * start or level < (1 - fall) * start):
             return  # So noisy that a fall cannot be ruled out.
         if level < 1.5 * start and noise * math.sqrt(context.batch_size) > _MOSTLY_RIGHT * level:
             return

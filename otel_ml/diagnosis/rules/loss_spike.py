@@ -9,16 +9,17 @@ import numpy as np
 
 from otel_ml._text import counted, number
 from otel_ml.collections import ModeKeys
-from otel_ml.diagnosis.context import LOSS
+from otel_ml.diagnosis.context import BATCH_SIZE, LOSS
 from otel_ml.diagnosis.phrases import times
 from otel_ml.diagnosis.rule import BuiltIn
 from otel_ml.diagnosis.sampling import median
 from otel_ml.diagnosis.snapshot import Floats
-from otel_ml.store.table import Ints, StepBlock
+from otel_ml.store.table import Ints, Series, StepBlock
 
 _WINDOW, _LEAST = 100, 15  # Losses that say what is usual.
 _FOLLOWED = 50  # Losses after a leap that are waited for, to see whether it comes down.
 _AVERAGED = 32  # Samples in a batch, of which no one can make its loss leap.
+_WILD = 50  # Times the first loss, which is a leap in a batch of any size.
 _COMMON = 0.01  # Leaps on more than this share of steps are the data's nature.
 
 
@@ -45,7 +46,7 @@ class LossSpike(BuiltIn):
 
     def __init__(self) -> None:
         self._recent: Floats = np.empty(0)
-        self._start = math.nan
+        self._start = self._size = math.nan
         self._open: _Leap | None = None
         self._first: _Leap | None = None
         self._leaps = self._seen = 0
@@ -56,7 +57,17 @@ class LossSpike(BuiltIn):
         steps, values = block.scalars[LOSS]
         if not math.isfinite(values.sum()):
             steps, values = steps[np.isfinite(values)], values[np.isfinite(values)]
+        if BATCH_SIZE in block.scalars:
+            steps, values = self._without_remnants(steps, values, *block.scalars[BATCH_SIZE])
         self._take(steps, values)
+
+    def _without_remnants(self, steps: Ints, values: Floats, sized: Ints, sizes: Floats) -> Series:
+        """An epoch's last batch may hold a sample or two, and one wrong answer is then most of its loss."""
+        short, self._size = 2 * sizes < np.r_[self._size, sizes[:-1]], float(sizes[-1])
+        if not short.any():
+            return steps, values
+        kept = ~np.isin(steps, sized[short]) | (values > _WILD * abs(self.context.first_loss))
+        return steps[kept], values[kept]
 
     def _take(self, steps: Ints, values: Floats) -> None:
         known, losses = len(self._recent), np.concatenate((self._recent, values))

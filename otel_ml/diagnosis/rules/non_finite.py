@@ -94,7 +94,10 @@ class NonFinite(BuiltIn):
         elif self._is_first(mode, step, _ORIGIN):
             numbers = {key: data[key] for key in ("nan", "inf") if key in data}
             subject = str(data.get("subject", LOSS))
-            self._say(mode, step, [subject], _story(data, subject, step), _ADVICE[data["where"]], numbers)
+            advice = _ADVICE[data["where"]]
+            if data["where"] == "gradient" and data.get("ago") and data.get("others") == 0:
+                advice += " It was seen in the weights, so look also for code that writes to their `.data`."
+            self._say(mode, step, [subject], _story(data, subject, step), advice, numbers)
 
     def _in_scalar(self, mode: str, step: int, name: str, value: float) -> None:
         if self._is_first(mode, step, _LOSS if name == LOSS else _SCALAR):

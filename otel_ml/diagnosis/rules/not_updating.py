@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from otel_ml._text import number
@@ -30,14 +32,25 @@ class NotUpdating(BuiltIn):
         self._unowned: set[str] = set()
         self._sizes: dict[str, float] = {}
         self._count = 0
+        self._updated_at: int | None = None
+
+    @property
+    def _is_never_stepped(self) -> bool:
+        return math.isnan(self.context.learning_rate)
 
     def on_note(self, note: Note) -> None:
         if note.kind == UPDATES:
             self._unowned.update(note.data.get("unowned", ()))
+            self._updated_at = note.step if "unchanged" in note.data else None
 
     def on_tensors(self, tensors: Snapshot) -> None:
-        layout, last = tensors.layout, self._last
-        if tensors.mode != TRAIN or not (layout.weights >= 0).any() or tensors.broken.any():
+        last = self._last
+        if tensors.mode != TRAIN or tensors.broken.any():
+            return
+        # Backward passes that no update follows look like micro-batches, and only the first keeps gradients.
+        if last is not None and not len(tensors.layout.gradients) and self._is_never_stepped:
+            tensors = tensors.with_gradients_of(last)
+        if not ((layout := tensors.layout).weights >= 0).any():
             return
         self._last = tensors
         if last is None or last.step == tensors.step:
@@ -55,6 +68,8 @@ class NotUpdating(BuiltIn):
         self._count, self._sizes = int(known.sum()), {}
         for each in np.flatnonzero(known & same & (sizes > _FAINT * sizes.max())).tolist():
             name, (*_, mean, deviation, _) = layout.parameters[each], now[each]
+            if self._is_stale(layout.names[layout.gradients[each]], tensors, last):
+                continue
             lost = 0 < rate * sizes[each] < _LOST * np.hypot(mean, deviation)
             if name in self._unowned or rate == 0 or not (lost or name in self._moved):
                 self._sizes[name] = float(sizes[each])
@@ -62,6 +77,10 @@ class NotUpdating(BuiltIn):
         starts = {self._streaks[name].first for name in self._sizes}
         self._since = {step: self._since.get(step, last.step) for step in starts}
         self.review(False)
+
+    def _is_stale(self, gradient: str, now: Snapshot, before: Snapshot) -> bool:
+        """A parameter that was frozen on the way keeps its last gradient, while the others learn."""
+        return self._updated_at == now.step and bool(self._moved) and now[gradient] == before.get(gradient)
 
     def review(self, final: bool) -> None:
         names = self._streaks.lasting(self.steps, final)
@@ -87,9 +106,13 @@ class NotUpdating(BuiltIn):
         elif self.context.learning_rate == 0:
             evidence += " The learning rate is 0."
             advice = "Check the learning rate, and that its schedule is as long as the run."
+        elif everything and self._is_never_stepped:
+            advice = (
+                "Check that the optimizer's step is called, or that your own update changes them in place."
+            )
         else:
             advice = (
                 "Check that the optimizer was given this model's parameters, that its step is called, "
-                "and that no group's learning rate is 0."
+                "and that no group's learning rate is 0. Weights in half precision lose small updates."
             )
         self.conclude(first, names, evidence, advice, {"parameters": len(names), "gradient": size})

@@ -13,7 +13,7 @@ import numpy as np
 
 from otel_ml._text import counted, number, percent
 from otel_ml.collections import ModeKeys
-from otel_ml.diagnosis.context import LOSS
+from otel_ml.diagnosis.context import BATCH_SIZE, LOSS
 from otel_ml.diagnosis.rule import BuiltIn
 from otel_ml.diagnosis.snapshot import Floats
 from otel_ml.store.table import Ints, Series, StepBlock
@@ -31,7 +31,7 @@ class _Spell:
     begins: int  # As a global step.
     last: int = 0
     total: float = 0.0
-    count: int = 0
+    count: float = 0.0
 
 
 class _Point(NamedTuple):
@@ -45,11 +45,12 @@ class _Curve:
         self.latest: deque[_Point] = deque(maxlen=3)
         self.best: _Point | None = None  # By the middle of three, so that no lucky round sets it.
         self.lowest: _Point | None = None
+        self.first: _Point | None = None
         self.rounds_above = 0
 
 
 class Overfit(BuiltIn):
-    needs = "a training loss, and a validation loss at three points"
+    needs = "three validation losses, from a loss module or saved as val_loss"
     restarts = True
 
     rise = 0.15
@@ -94,8 +95,11 @@ class Overfit(BuiltIn):
             block.steps.searchsorted(steps).clip(0, len(block.steps) - 1)
         ]
         starts = [0, *(np.flatnonzero(offsets[1:] != offsets[:-1]) + 1).tolist()]
-        totals = np.add.reduceat(losses, starts).tolist()
-        for start, end, total in zip(starts, [*starts[1:], len(steps)], totals, strict=True):
+        # By samples, or a last batch of one would weigh as much as any other.
+        sizes = np.interp(steps, *block.scalars[BATCH_SIZE]) if BATCH_SIZE in block.scalars else 1
+        weights = np.fmax(np.ones(len(steps)), sizes)
+        totals, counts = (np.add.reduceat(each, starts).tolist() for each in (losses * weights, weights))
+        for start, end, total, count in zip(starts, [*starts[1:], len(steps)], totals, counts, strict=True):
             offset = int(offsets[start])
             if not spells or spells[-1].offset != offset:
                 spells.append(_Spell(offset, int(steps[start]) + offset))
@@ -103,7 +107,7 @@ class Overfit(BuiltIn):
             spell.last, spell.total, spell.count = (
                 int(steps[end - 1]),
                 spell.total + total,
-                spell.count + end - start,
+                spell.count + count,
             )
 
     def _pair(self, final: bool) -> None:
@@ -125,30 +129,46 @@ class Overfit(BuiltIn):
             return
         curve = self._curves.get(name) or self._curves.setdefault(name, _Curve())
         curve.latest.append(point)
+        curve.first = curve.first or point
         if curve.lowest is None or point.held_out < curve.lowest.held_out:
             curve.lowest = point
         middle = sorted(curve.latest, key=lambda each: each.held_out)[len(curve.latest) // 2]
         if curve.best is None or middle.held_out < curve.best.held_out:
             curve.best = middle
         self.has_data |= len(curve.latest) == 3
-        curve.rounds_above = curve.rounds_above + 1 if self._is_worse(curve.best, point) else 0
+        late = self._was_past_its_best(curve, point)
+        worse = late or self._is_worse(curve.best, point)
+        curve.rounds_above = curve.rounds_above + 1 if worse else 0
         subject = name or LOSS
-        ours = not self.findings or self.findings[""].subject == subject
-        if ours and curve.rounds_above >= self.rounds:
+        ours = self.finding is None or self.finding.subject == subject
+        if ours and curve.rounds_above >= self.rounds and (late or self._matters(curve.best, point)):
             self._say(subject, curve.lowest, point, curve.rounds_above)
         elif ours and point.held_out <= curve.best.held_out * (1 + self.rise / 2):
             self.withdraw()
 
     def _is_worse(self, best: _Point, now: _Point) -> bool:
-        rise, scale = now.held_out - best.held_out, abs(self.context.first_loss)
-        # Near zero, a large ratio is a small matter.
-        matters = rise >= self.rise / 3 * scale or (rise >= best.held_out and rise >= self.rise / 10 * scale)
         learning = now.training < 0.9 * best.training and now.training < 0.8 * now.held_out
         return (
             best.held_out > 0
-            and rise >= self.rise * best.held_out
-            and matters
+            and now.held_out >= (1 + self.rise) * best.held_out
             and learning
+            and not self.context.adversarial
+        )
+
+    def _matters(self, best: _Point, now: _Point) -> bool:
+        """Near zero, a large ratio is a small matter. It has to undo some of what was gained."""
+        rise, scale = now.held_out - best.held_out, abs(self.context.first_loss)
+        gained = max(scale - best.held_out, scale / 2)
+        return rise >= self.rise / 1.5 * gained or rise >= max(2 * best.held_out, self.rise / 10 * scale)
+
+    def _was_past_its_best(self, curve: _Curve, now: _Point) -> bool:
+        """Before the first evaluation: it is worse than an untrained model, and has only risen since."""
+        first, scale = curve.first, self.context.first_loss
+        return (
+            first is not None
+            and first is curve.lowest
+            and now.held_out >= (1 + self.rise / 10) * first.held_out
+            and 0 <= 10 * now.training < scale < first.held_out
             and not self.context.adversarial
         )
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from otel_ml._text import counted
-from otel_ml.diagnosis.foreign import compare_weights
 from otel_ml.diagnosis.phrases import listed
 from otel_ml.diagnosis.rule import BuiltIn
 from otel_ml.store import fingerprints
@@ -22,6 +21,8 @@ class ReplicaDrift(BuiltIn):
     needs = "the weights of two ranks or more"
 
     def compare(self, ranks: Mapping[str, ReplicaDrift], run: Run) -> None:
+        from otel_ml.diagnosis.foreign import compare_weights  # It brings the reader, which no job needs.
+
         equal_at: dict[tuple[str, ...], int] = {}
         apart: dict[tuple[str, ...], Comparison] = {}
         for each in fingerprints.compare(run) if run._stored.streams.workers else compare_weights(run):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from otel_ml._text import duration
 from otel_ml.diagnosis.context import CHECKPOINT, DATA, WAIT, Stretch
 from otel_ml.diagnosis.phrases import times
@@ -14,6 +16,15 @@ _ADVICE = {
     "backward": "Look for a graph that is kept from step to step, or for denormal numbers.",
 }
 _EVERYWHERE = "Look for another job on the machine, throttling, swapping, or inputs that grow."
+
+
+class _Slow(NamedTuple):
+    since: int
+    base: Stretch
+    now: Stretch
+    phase: str  # That grew most.
+    local: bool  # The others did not.
+    plain: bool
 
 
 class Slowdown(BuiltIn):
@@ -30,6 +41,7 @@ class Slowdown(BuiltIn):
         self._early: list[Stretch] = []
         self._previous: Stretch | None = None
         self._since: int | None = None
+        self._latest: _Slow | None = None
         self._stretches = 0
         self._lost = 0.0
         self._marked = False  # So plain that it stands even if it passes.
@@ -40,10 +52,13 @@ class Slowdown(BuiltIn):
                 self._early.append(stretch)
             else:
                 self.has_data = True
-                self._see(sorted(self._early, key=lambda each: each.own)[_BASELINE // 2], stretch)
+                self._see(stretch)
             self._previous = stretch
+        if final and self._latest is not None and self._latest.plain:
+            self._say(self._latest)  # No second stretch will come.
 
-    def _see(self, base: Stretch, now: Stretch) -> None:
+    def _see(self, now: Stretch) -> None:
+        base = sorted(self._early, key=lambda each: each.own)[_BASELINE // 2]
         more_work = now.work / base.work if now.work > base.work > 0 else 1
         usual = base.own * more_work
         growth = {
@@ -59,7 +74,7 @@ class Slowdown(BuiltIn):
         local = rest_before > 0 and rest - rest_before < 0.2 * (now.own - usual)
         factor = self.factor if local else self.factor**2
         if now.quick < max(factor * usual, usual + self.step_seconds) or not usual:
-            self._since, self._stretches, self._lost = None, 0, 0.0
+            self._since, self._latest, self._stretches, self._lost = None, None, 0, 0.0
             if not self._marked:
                 self.withdraw()
             return
@@ -70,21 +85,25 @@ class Slowdown(BuiltIn):
             )
         self._stretches += 1
         self._lost += (now.own - usual) * now.steps
-        if self._stretches < 2 or self._lost < self.seconds:
+        plain = local and now.quick >= 2 * self.factor * usual and self._lost > 0.1 * self.context.seconds
+        self._latest = _Slow(self._since, base, now, phase, local, plain)
+        if self._stretches > 1:
+            self._say(self._latest)
+
+    def _say(self, slow: _Slow) -> None:
+        if self._lost < self.seconds:
             return
-        self._marked = (
-            local and now.quick >= 2 * self.factor * usual and self._lost > 0.1 * self.context.seconds
-        )
+        since, base, now, phase, local, self._marked = slow
         evidence = (
             f"A step took {duration(base.own)} at first, and {duration(now.own)} by step {now.last:,}: "
             f"{times(now.own / base.own)} as long. "
-            f"That has cost {duration(self._lost)} since step {self._since:,}."
+            f"That has cost {duration(self._lost)} since step {since:,}."
         )
-        if len(growth) > 1:
+        if len(now.medians.keys() - {WAIT, CHECKPOINT}) > 1:
             evidence += (
                 f" The phase {phase} grew most, from {duration(base.medians.get(phase, 0))} "
                 f"to {duration(now.medians[phase])}."
             )
         advice = _ADVICE.get(phase, f"Profile a late step's {phase} with OTEL_ML_PROFILE_STEPS.")
         numbers = {"before": base.own, "after": now.own, "factor": now.own / base.own, "seconds": self._lost}
-        self.conclude(self._since, phase, evidence, advice if local else _EVERYWHERE, numbers)
+        self.conclude(since, phase, evidence, advice if local else _EVERYWHERE, numbers)

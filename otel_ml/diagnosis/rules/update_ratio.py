@@ -21,6 +21,7 @@ class _Jolt(NamedTuple):
     step: int
     ratios: dict[str, float]
     loss: float
+    worst: float = math.nan  # Of the losses that followed, once they are known.
 
 
 class UpdateRatio(BuiltIn):
@@ -42,7 +43,6 @@ class UpdateRatio(BuiltIn):
         self._sound = False
         self._lively: set[str] = set()
         self._jolt: _Jolt | None = None
-        self._settled = False
 
     def on_note(self, note: Note) -> None:
         if note.kind != UPDATES or note.mode != TRAIN or note.step is None:
@@ -57,9 +57,11 @@ class UpdateRatio(BuiltIn):
 
     def review(self, final: bool) -> None:
         self._judge()
-        if self._settled or self._was_jolted(final):
+        if self._was_jolted(final):
             return
-        if names := self._large.lasting(self.steps, final and self._step > 10 and not self._learned()):
+        if names := self._large.lasting(
+            self.steps, final and self._step > 10 and not self.context.has_learnt
+        ):
             names.sort(key=lambda name: -self._ratios[name])
             self._say(names, self._large[names[0]].first, self._step, self._ratios, "Lower")
         elif not self.context.warming_up and (names := self._small.lasting(self.steps, final)):
@@ -74,7 +76,8 @@ class UpdateRatio(BuiltIn):
         self._judged = self.has_data = True
         large = {name: ratio for name, ratio in ratios.items() if ratio >= self.high}
         self._large.update(self._step, large)
-        if self._jolt is None and large and max(large.values()) >= _JOLT * self.high:
+        least = _JOLT * self.high if self._jolt is None else 2 * max(self._jolt.ratios.values())
+        if large and max(large.values()) >= least and not self._was_harmed():
             before = context.losses.values[context.losses.steps <= self._step]
             self._jolt = _Jolt(self._step, large, abs(median(before[-9:])))
 
@@ -90,23 +93,31 @@ class UpdateRatio(BuiltIn):
             return [name for name, ratio in ratios.items() if ratio < self.low]
         return []
 
-    def _learned(self) -> bool:
-        return bool(median(self.context.losses.values[-9:]) < 0.5 * self.context.first_loss)
+    def _was_harmed(self) -> bool:
+        """Weights that start tiny get such updates too, and come to no harm. The loss tells which it was."""
+        if (jolt := self._jolt) is None:
+            return False
+        wiped = max(jolt.ratios.values()) >= 2 * _JOLT * self.high
+        return jolt.worst >= (2.5 if wiped else 10) * max(jolt.loss, abs(self.context.first_loss)) > 0
 
     def _was_jolted(self, final: bool) -> bool:
-        """Weights that start tiny get such updates too, and come to no harm. The loss tells which it was."""
-        jolt, sample = self._jolt, self.context.losses
-        if jolt is None or not (len(after := sample.values[sample.steps > jolt.step][:20]) >= 20 or final):
+        jolt, context = self._jolt, self.context
+        if jolt is None:
             return False
-        self._jolt = None
-        worst = float(after.max(initial=0))
-        wiped = max(jolt.ratios.values()) >= 2 * _JOLT * self.high
-        if not worst >= (3 if wiped else 10) * max(jolt.loss, abs(self.context.first_loss)) > 0:
+        if math.isnan(jolt.worst):
+            if len(after := context.losses.values[context.losses.steps > jolt.step][:20]) < 20 and not final:
+                return False
+            self._jolt = jolt = jolt._replace(worst=float(after.max(initial=0)))
+        if not self._was_harmed():
+            self._jolt = None
+            return False
+        # RMSprop's first update is ten times its later ones, and most models get over that.
+        may_recover = context.has_learnt or (not final and context.step < jolt.step + 2 * self.steps)
+        if may_recover and max(jolt.ratios.values()) < 10 * _JOLT * self.high:
             return False
         names = sorted(jolt.ratios, key=lambda name: -jolt.ratios[name])
-        effect = f" The loss then went from {number(jolt.loss)} to {number(worst)}."
+        effect = f" The loss then went from {number(jolt.loss)} to {number(jolt.worst)}."
         self._say(names, jolt.step, jolt.step, jolt.ratios, "Lower", effect)
-        self._settled = True
         return True
 
     def _say(

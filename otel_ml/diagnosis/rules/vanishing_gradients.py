@@ -12,6 +12,7 @@ from otel_ml.diagnosis.sampling import Streaks
 from otel_ml.diagnosis.snapshot import Floats, Snapshot
 
 _FAINT_EVERYWHERE = 1e-3  # Of `size`.
+_UNDERFLOWING = 1e-30  # Zeros before a gradient this small are what is left of it.
 
 
 class VanishingGradients(BuiltIn):
@@ -45,12 +46,15 @@ class VanishingGradients(BuiltIn):
         self.has_data = self._looks > 1
         top = int(sizes.argmax())
         self._ever_strong |= bool(sizes[top] >= self.size * _FAINT_EVERYWHERE)
-        layers = np.flatnonzero(~layout.biases)
+        if not len(layers := np.flatnonzero(~layout.biases)):
+            return
         bound = min(self.size, self.ratio * sizes[top]) if self._ever_strong else self.size
         # Exact zeros come of a later layer that starts at zero, or of dead units.
         faint = (sizes[layers] < bound) & (sizes[layers] > 0)
+        first = int((sizes[layers] > 0).argmax())
+        faint[:first] = 0 < sizes[layers[first]] < _UNDERFLOWING
         self._sizes = {}
-        if faint.any() and (faint[(sizes[layers] > 0).argmax()] or _fades(sizes[layers], faint)):
+        if faint.any() and (faint[first] or _fades(sizes[layers], faint)):
             self._sizes = {layout.parameters[each]: float(sizes[each]) for each in layers[faint]}
             self._largest = layout.parameters[top], float(sizes[top])
         self._streaks.update(tensors.step, self._sizes)
