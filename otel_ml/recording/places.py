@@ -52,8 +52,9 @@ class Places:
 
     @property
     def phase(self) -> int | None:
-        if self.open_phases:
-            return self.open_phases[-1][0]
+        for code, _, boundaries in self.open_phases[-1:]:
+            if self.boundaries - boundaries <= 1:  # One that was put around whole steps is no phase of one.
+                return code
         return self.waits_for or (OPTIMIZER if self.updating else None)
 
     @property

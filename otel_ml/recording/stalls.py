@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from otel_ml.recording.flight import FlightRecorder
     from otel_ml.recording.run import Run
 
-USUAL_STEPS = 10  # A stall is at least so many steps long, and twice any pause that its phase got over.
+USUAL_STEPS = 10  # A stall is at least so many steps long, and twice any that the program got over.
 # In multiples of the limit: how long mere work excuses, and how long a known kind of work does while idle.
 WORKING, KNOWN = 6, 60
 _BUSY = 0.05  # Of one core.
@@ -82,7 +82,10 @@ class Stalls:
         pause.seconds += elapsed
         pause.idle = 0.0 if pause.cpu - cpu > _BUSY * elapsed else pause.idle + elapsed
         usual = self._recorder.pipeline.usual_seconds(position.mode)
-        limit = max(self.least, USUAL_STEPS * (usual or 0), 2 * self._longest.get(position.phase, 0))
+        # The median is slow to follow a program whose steps have become longer.
+        latest = (last.end - last.start) / 1e9 if last is not None and last.mode == position.mode else 0
+        got_over = max(latest, self._longest.get(position.phase, 0))
+        limit = max(self.least, USUAL_STEPS * (usual or 0), 2 * got_over)
         if pause.seconds >= limit:
             self._judge(pause, position, usual, limit, busy=pause.idle < limit / 2)
 
@@ -100,7 +103,8 @@ class Stalls:
         waiting = several and (
             at.phase == _WAIT or stack.in_collective or (None if stack.may_wait else False)
         )
-        excuse = self._excuse(at, stack, first=usual is None, busy=busy, waiting=bool(waiting))
+        first = usual is None or self._trains_anew()
+        excuse = self._excuse(at, stack, first=first, busy=busy, waiting=bool(waiting))
         # A loader that took long to start will do so again with each epoch.
         pause.typical = excuse in (None, _WORKING) or (excuse == _FIRST and at.phase == _DATA)
         lapsed = pause.seconds >= limit * WORKING if excuse == _WORKING else pause.seconds >= limit * KNOWN
@@ -115,10 +119,17 @@ class Stalls:
             data |= {"waiting": waiting, "excuse": excuse, **stack.described()}
             pause.told = Note(STALL, at.mode, at.number, time.time_ns(), data)
             # The many ranks that wait for one hold their peace, unless that one cannot speak.
-            if not (excuse or pause.warned) and (waiting is False or pause.seconds >= limit * WORKING):
+            # Between epochs, one rank often evaluates or saves for all.
+            patience = WORKING if at.step is not None or self._recorder.sites.in_loop(stack) else KNOWN
+            if not (excuse or pause.warned) and (waiting is False or pause.seconds >= limit * patience):
                 pause.warned = True
                 self._warn(pause.told)
             self._flight.stalled(pause.told)
+
+    def _trains_anew(self) -> bool:
+        """An optimizer was made since the last step, as for the next model of a search."""
+        last, updaters = self._recorder.last, self._run.loops.habits.updaters.copy()
+        return last is not None and any(each.born > last.end and not each.updates for each in updaters)
 
     def _excuse(self, at: Position, stack: Stack, *, first: bool, busy: bool, waiting: bool) -> str | None:
         sites = self._recorder.sites
