@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import sys
 import time
@@ -67,7 +66,7 @@ class Origin:
             launch = _digest(master, _start_time(master))
             return Identity(self._run_id or f"server-{launch[:10]}", launch, child=os.getpid())
         if place == ALONE:
-            return replace(self._alone, run_id=self._run_id or self._alone.run_id)
+            return replace(self._alone, run_id=self._run_id or _elastic_id() or self._alone.run_id)
         siblings = _siblings(place.world_size, hints, named=bool(self._run_id))
         within = launchers.launch_within_job(place.world_size)
         job = self._run_id or siblings or _job(within)
@@ -138,8 +137,8 @@ def _place(hints: Hints) -> Place:
 
 def _siblings(world_size: int, hints: Hints, *, named: bool) -> str | None:
     """The one process that started every rank, if there is one. A run id may join ranks of any parents."""
-    if number("LOCAL_WORLD_SIZE") == world_size and (file := variable("TORCHELASTIC_ERROR_FILE")):
-        return file.rsplit(os.sep, 3)[0]  # torchrun's own temporary folder, above the restart's and rank's.
+    if (torchrun := _torchrun(world_size)) is not None:
+        return torchrun
     if _multiprocessing_parent() is None:
         return None
     loopback = variable("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
@@ -148,6 +147,18 @@ def _siblings(world_size: int, hints: Hints, *, named: bool) -> str | None:
     else:
         certain = loopback or (number("SLURM_JOB_NUM_NODES") or 1) == 1
     return f"{_rendezvous()}, brood {hints.brood}" if certain else None
+
+
+def _torchrun(world_size: int) -> str | None:
+    """If it started every rank: its own temporary folder, above the restart's and the rank's."""
+    file = variable("TORCHELASTIC_ERROR_FILE")
+    return file.rsplit(os.sep, 3)[0] if file and number("LOCAL_WORLD_SIZE") == world_size else None
+
+
+def _elastic_id() -> str | None:
+    """torchrun restarts a lone process too. That one's children have its variables, but another parent."""
+    torchrun = _torchrun(1) if number("TORCHELASTIC_MAX_RESTARTS") else None
+    return torchrun and f"job-{_digest(torchrun, os.getppid())[:10]}"
 
 
 def _job(within: str) -> str:
@@ -196,6 +207,8 @@ def _start_time(pid: int) -> int | None:
 
 
 def _digest(*parts: object) -> str:
+    import hashlib  # Not at every start of Python.
+
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from typing import NamedTuple
 
@@ -52,6 +51,8 @@ def scheduled_job() -> str:
 def launch_within_job(world_size: int) -> str:
     """Tells apart the launches of one job. Blank unless whatever started the ranks says."""
     if cluster := _cluster():
+        import json
+
         return json.dumps(cluster[0], sort_keys=True)
     found = [variable(name) for name in _MPI_JOBS] if _mpi_size() == world_size else []
     if any(found):
@@ -126,8 +127,12 @@ def _in_cluster() -> Place | None:
 
 
 def _cluster() -> tuple[dict[str, list[str]], tuple[str, int]] | None:
+    if not (text := variable("TF_CONFIG")):
+        return None
+    import json  # Not at every start of Python.
+
     try:
-        config = json.loads(variable("TF_CONFIG"))
+        config = json.loads(text)
         jobs = {kind: list(addresses) for kind, addresses in config["cluster"].items()}
         return jobs, (config["task"]["type"], int(config["task"].get("index", 0)))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError):

@@ -155,6 +155,17 @@ def test_ranks_share_a_launch_and_launches_differ(identify, run_id, first, secon
     assert list(map(len, launches)) == [1, 1] and launches[0] != launches[1]
 
 
+def test_a_lone_rank_that_torchrun_restarts_keeps_its_run(identify, monkeypatch):
+    lone = {**TORCHRUN, "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "TORCHELASTIC_MAX_RESTARTS": "1"}
+    first, again, other = (
+        identify(0, None, {**lone, "TORCHELASTIC_ERROR_FILE": f"/tmp/{folder}/0/error.json"})
+        for folder in ("none_a/attempt_0", "none_a/attempt_1", "none_b/attempt_0")
+    )
+    assert first.run_id == again.run_id != other.run_id and first.launch != again.launch
+    monkeypatch.setattr(os, "getppid", os.getpid)
+    assert identify(0, None, lone).run_id != first.run_id  # A program that it starts.
+
+
 def test_lone_processes_of_one_launcher_are_separate_runs(monkeypatch):
     monkeypatch.setenv("_OTEL_ML_LAUNCH", "sweep")
     assert Origin(None).identity().launch != Origin(None).identity().launch
