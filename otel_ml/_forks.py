@@ -29,3 +29,6 @@ class SharedSet:
 
 def _mark(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace")) or 1
+
+
+unanswered = SharedSet()  # The backends that were last tried in vain.

@@ -14,7 +14,8 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.trace import NoOpTracer, Span, SpanContext, Tracer
 
 from otel_ml._faults import warn_once
-from otel_ml.store.launch import Identity
+from otel_ml._forks import unanswered
+from otel_ml.store.launch import Identity, server_master
 from otel_ml.store.notes import Note
 from otel_ml.telemetry import application, incident_spans, limits, names, private, resource
 from otel_ml.telemetry.application import ApplicationMeter
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from otel_ml.store.writer import RunWriter
 
 EXIT_SECONDS = 2.5  # For all backends together. With our own last work, exit stays under 3 s.
+_IN_OUTAGE_SECONDS = 0.25  # For a loader's or a pool's worker: its parent's next step waits for it.
 
 
 class Feeder(Protocol):
@@ -248,7 +250,10 @@ class Destinations:
         )
 
     def close(self) -> None:
-        deadline, channels = time.monotonic() + EXIT_SECONDS, (*self._channels, *self._retired)
+        channels = (*self._channels, *self._retired)
+        is_worker = self._identity.child is not None and server_master() is None
+        hurried = is_worker and any(channel.name in unanswered for channel in channels if channel.name)
+        deadline = time.monotonic() + (_IN_OUTAGE_SECONDS if hurried else EXIT_SECONDS)
         for undo in self._undo:
             undo()
         for channel in channels:

@@ -124,3 +124,23 @@ def test_a_clock_that_jumps(start, receiver, hours):
     assert receiver.points("ml.step.number")[-1]["asInt"] == str(STEPS - 1)
     times = [int(point["timeUnixNano"]) for point in receiver.points("ml.step.duration")]
     assert times == sorted(times) and times[-1] - times[0] < 3600e9
+
+
+def test_only_the_first_epochs_workers_wait_for_a_backend_that_hangs(start, receiver):
+    end = """
+    import multiprocessing
+    from otel_ml.telemetry.sending.channels import PushChannel
+    hurry = PushChannel.hurry
+    def telling(self, deadline):
+        say("allowed", multiprocessing.current_process().name, deadline - time.monotonic())
+        hurry(self, deadline)
+    PushChannel.hurry = telling
+    for epoch in ("first", "second"):
+        work = otel_ml.component("transform")(lambda: None)
+        worker = multiprocessing.get_context("fork").Process(target=work, name=epoch)
+        worker.start(), worker.join()
+    """
+    receiver.answering.clear()
+    program = start(training(steps=0, end=end), OTEL_EXPORTER_OTLP_ENDPOINT=receiver.endpoint).finish()
+    allowed = [float(line.split()[2]) for line in program.out if line.startswith("allowed second")]
+    assert allowed and max(allowed) <= 0.25

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from otel_ml._faults import warn_once
+from otel_ml._forks import unanswered
 from otel_ml.store.fork_gate import Gate
 from otel_ml.telemetry.sending.answers import Answer, Cause
 from otel_ml.telemetry.sending.stock import Link
@@ -64,6 +65,8 @@ class Courier:
         """Once for each destination, whichever signal meets it first; and again for a new kind of trouble."""
         assert answer.cause is not None
         link, self.trouble = self.link, answer
+        if answer.cause.transient:
+            unanswered.add(link.name)
         message = f"cannot send {link.signal} to {link.address}: {answer.explain(link.signal)}"
         kind = answer.cause if answer.cause.about_data else "outage" if self.delivered else "set-up"
         warn_once((link.name, kind), message)
@@ -86,6 +89,7 @@ class Courier:
     def _conclude(self, answer: Answer, items: int) -> int:
         if answer.cause is None or answer.cause is Cause.IN_PART:
             self.delivered, self._rest = True, REST
+            unanswered.discard(self.link.name)
         if answer.cause is None:
             return 0
         self.complain(answer)
