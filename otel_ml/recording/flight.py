@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 SIGTERM = "SIGTERM"
 MAX_MESSAGE = 1000
+_MAX_CAUSES = 16
 _RESERVE_BYTES = 32 << 20
 _SAVE_SECONDS = 0.8
 _SEND_SECONDS = 0.4  # With the wait at exit, still under 3 s for a backend that hangs.
@@ -62,7 +63,7 @@ class FlightRecorder:
         self._recorder.pipeline.ended_on = name
         stack, message = Stack.of_traceback(error.__traceback__), _message(error)
         cause = "memory" if memory.ran_out(error, message) else "exception"
-        place = self._blame(name, stack) if isinstance(error, Exception) else self._place(stack)
+        place = self._blame(error, stack) if isinstance(error, Exception) else self._place(stack)
         data = {"cause": "interrupt" if isinstance(error, KeyboardInterrupt) else cause, "error": name}
         self._save(_failure(place, stack, data | {"message": message}))
 
@@ -93,18 +94,19 @@ class FlightRecorder:
             return left.mode, left.number, _failed_phase(left)
         return at.mode, at.number, at.phase
 
-    def _blame(self, error: str, stack: Stack) -> Place:
+    def _blame(self, raised: Exception, stack: Stack) -> Place:
         """Find the step that the error came from, and mark it if nothing has seen it fail."""
-        at, recorder = locate(self._run), self._recorder
+        at, recorder, error = locate(self._run), self._recorder, type(raised).__name__
+        causes = _causes(raised)
         if at is None:
             return _NOWHERE
         if at.step is not None:
             self._cut_short(at.step, error)
             return at.mode, at.number, _failed_phase(at.step)
         work = None if at.loop is None else at.loop.latest
-        if work is not None and work.error == error:
+        if work is not None and work.error in causes:
             return at.mode, at.number, _failed_phase(work)
-        if (last := recorder.last) is not None and last.error == error:
+        if (last := recorder.last) is not None and last.error in causes:
             return last.mode, last.number, _failed_phase(last)
         if not recorder.sites.in_loop(stack):
             return _NOWHERE
@@ -159,6 +161,15 @@ def _failure(place: Place, stack: Stack, data: Mapping[str, Any]) -> Note:
     mode, number, phase = place
     data = {"handled": False, **data, "phase": phase, "resident": memory.resident(), **stack.described()}
     return Note(FAILURE, mode, number, time.time_ns(), data)
+
+
+def _causes(error: BaseException | None) -> list[str]:
+    """Its type's name, and those of the errors that led to it."""
+    names: list[str] = []
+    while error is not None and len(names) < _MAX_CAUSES:
+        names.append(type(error).__name__)
+        error = error.__cause__ or error.__context__
+    return names
 
 
 def _failed_phase(step: Step) -> str:

@@ -63,7 +63,7 @@ class Turns(Generic[Batch]):
         counts = kind not in (StopIteration, StopAsyncIteration)
         try:
             due = counts and step.run.recorder.lane(step.mode).number(step)
-            step.fetching = False
+            step.fetching = not counts  # So that even a Ctrl-C here cannot make a step of it.
             if due:
                 step.run.look_before(step)
             if counts and step.run.profiling.alert():
@@ -78,6 +78,7 @@ class Turns(Generic[Batch]):
         """The loop was left. If an error left one of the step's phases, that is why."""
         step, self._step = self._step, None
         if step is not None:
+            step.left = True
             end_step(step, step.phase_error)
 
     __del__ = close

@@ -141,10 +141,11 @@ class Recorder:
 
     def read(self, step: Step, found: Iterable[Found], *, settled: bool) -> list[Reading]:
         from otel_ml.recording.reading import read
+        from otel_ml.tensors import cpu_time_ns
 
-        started = time.thread_time_ns()
+        started = cpu_time_ns()
         readings = read(step, found, settled=settled)
-        self.pipeline.budget.summaries.charge(time.thread_time_ns() - started)
+        self.pipeline.budget.summaries.charge(cpu_time_ns() - started)
         return readings
 
     def note(
@@ -212,6 +213,8 @@ class Recorder:
 
     def _finish_notable(self, step: Step) -> None:
         lane = self.lanes[step.mode]
+        # Until it is drained, the error can still be marked on it. A row of such steps would pile up.
+        may_have_failed = step.left and not (self.last is not None and self.last.left)
         if step.counts:
             self.last = step
             if step.due or step.number == lane.first:
@@ -223,6 +226,8 @@ class Recorder:
             self._release()
         else:
             lane.finished.append(step)
+        if may_have_failed:
+            return
         if step.counts and step.has_values and lane.paced and RUN in step.due:
             # The budget must hear of a summary's cost before the next, and this early batch is part of it.
             pace, started = self.pipeline.budget.summaries, time.thread_time_ns()
@@ -236,7 +241,7 @@ class Recorder:
 
     def drain(self) -> None:
         """Process every finished step, on the calling thread: another would cost the same CPU and more."""
-        with self.lock, postponed():
+        with postponed(), self.lock:  # In this order, so that no handler runs with the lock held.
             self.components.drain()
             batches = {lane: lane.finished[:] for lane in list(self.lanes.values()) if lane.finished}
             for lane, batch in batches.items():

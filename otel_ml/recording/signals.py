@@ -91,7 +91,7 @@ def postponed() -> Iterator[None]:
     interrupt, terminate = (_Postponed(int(n), in_table(n)) for n in (signal.SIGINT, signal.SIGTERM))
     try:
         for each in (interrupt, terminate):
-            if callable(each.handler) and not getattr(each.handler, "holding", False):
+            if callable(each.handler) and not is_postponed(each.number):
                 set_in_table(each.number, each)
         yield
     finally:
@@ -99,6 +99,11 @@ def postponed() -> Iterator[None]:
             terminate.release()
         finally:
             interrupt.release()
+
+
+def is_postponed(number: int) -> bool:
+    """From any thread."""
+    return getattr(in_table(number), "holding", False) is True
 
 
 def _after_fork() -> None:

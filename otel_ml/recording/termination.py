@@ -24,6 +24,8 @@ from otel_ml.recording.signals import DEFAULT
 
 SAVE_SECONDS = 1.0  # That the program's own handler is kept waiting, at most.
 _MAIN_THREAD_SECONDS = 0.25  # If it has not answered by then, it is in C.
+_LAST_RESORT_SECONDS = 1.25  # Enough to note the signal without it.
+_HIGH_DESCRIPTOR = 240
 _STOP, _HANDLED = b"\0", b"\1"  # On the pipe. Anything else is a signal that ends the process.
 
 
@@ -90,7 +92,7 @@ class _Termination:
     def listen(self, listener: Listener) -> None:
         """From any thread."""
         if self._following and self._listener is None:
-            self._pipe = reading, writing = os.pipe()
+            self._pipe = reading, writing = _pipe()
             os.set_blocking(writing, False)
             thread = Background("otel-ml sigterm", self._wait, reading, listener)
             with suppress(RuntimeError):  # No thread can start while the interpreter exits.
@@ -192,11 +194,15 @@ class _Termination:
                 self._saved_at = began
 
     def _end_in_time(self, listener: Listener) -> NoReturn:
+        deadline = time.monotonic() + listener.patience
         try:
+            # Amid a batch of ours, the main thread holds locks that the end needs, and will answer after it.
+            while signals.is_postponed(SIGTERM) and time.monotonic() < deadline - _LAST_RESORT_SECONDS:
+                time.sleep(0.02)
             time.sleep(_MAIN_THREAD_SECONDS)
             Background("otel-ml end", self._end, listener).start()
         finally:
-            time.sleep(listener.patience - _MAIN_THREAD_SECONDS)
+            time.sleep(max(deadline - time.monotonic(), 0))
             _die()
 
     def _end(self, listener: Listener | None) -> None:
@@ -210,6 +216,18 @@ class _Termination:
                 _die()
         while self._ended_by not in (None, threading.get_ident()):
             time.sleep(1)
+
+
+def _pipe() -> tuple[int, int]:
+    """With high numbers. A program that closes every file gets the low ones again, for files of its own."""
+    import fcntl
+
+    ends = list(os.pipe())
+    for index, low in enumerate(ends):
+        with suppress(OSError):  # The limit on open files is lower.
+            ends[index] = fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+            os.close(low)
+    return ends[0], ends[1]
 
 
 def _die() -> NoReturn:

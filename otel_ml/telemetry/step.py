@@ -84,6 +84,7 @@ class Step:
     due: frozenset[str] = frozenset()  # The schedules that pick this step for its tensors.
     error: str | None = None
     failed_in: int | None = None  # The code of the phase that the error came from, or 0 for none.
+    left = False  # Its loop was left in it, perhaps by an error that is yet to be heard of.
     skipped = False  # A loss scaler left the update out.
     scaled = False  # A loss scaler was in use, so non-finite gradients are an overflow.
     device_times: dict[int, int] | None = None  # When the accelerator reached each stamp's time.

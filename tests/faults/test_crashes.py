@@ -38,6 +38,11 @@ def test_an_uncaught_exception_is_placed_and_the_last_steps_are_traced(start, ca
     assert shown(program.folder, capsys, "--json")["failures"][0]["step"] == 500
 
 
+def test_an_error_between_the_phases_of_a_summarised_step_marks_it(start):
+    program = start(training(between="if step == 10: raise ValueError")).finish(1)
+    assert program.recorded.run.step_table().flags.tolist() == [0] * 10 + [1]
+
+
 def test_the_innermost_phase_that_failed_is_named_and_not_the_last_one_opened(start):
     fault = "if step == 5:\n    with otel_ml.phase('inner'): pass\n    raise KeyError"
     assert start(training(fault=fault)).finish(1).notes("failure")[0].data["phase"] == "forward"
@@ -48,6 +53,19 @@ def test_an_error_after_the_loop_is_blamed_on_no_step(start):
     (note,) = program.notes("failure")
     assert (note.step, note.data["phase"], note.data["error"]) == (None, None, "ZeroDivisionError")
     assert not program.recorded.run.step_table().flags.any()
+
+
+def test_an_error_that_is_raised_from_a_steps_error_is_placed_in_that_step(start):
+    before = """
+    def wrapping(function):
+        try:
+            function()
+        except ValueError as error:
+            raise RuntimeError("the trial failed") from error
+    """
+    code = training(before=before, fault="if step == 50: raise ValueError")
+    (note,) = start(code.replace("\ntrain()", "\nwrapping(train)")).finish(1).notes("failure")
+    assert (note.data["error"], note.step, note.data["phase"]) == ("RuntimeError", 50, "forward")
 
 
 def test_a_clean_end_and_an_exit_status_are_no_failure(start):

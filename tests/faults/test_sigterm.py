@@ -263,3 +263,36 @@ def test_what_a_handler_raises_amid_our_work_reaches_the_program(start, name, pa
     """
     program = start(training(before=before), _OTEL_ML_STRICT=0).finish(1)
     assert not program.warnings and program.notes("failure")[-1].data["error"] == "Preempted"
+
+
+def test_a_program_that_closes_every_file_keeps_those_that_it_opens_next(start):
+    end = """
+    otel_ml.get_collections()  # It waits until the run's own files are written, and closed.
+    os.closerange(3, 1024)
+    files = [open(f"file-{number}", "w+") for number in range(20)]
+    otel_ml.shutdown()
+    say("sizes", {os.fstat(file.fileno()).st_size for file in files})
+    """
+    assert start(training(end=end)).finish().said("sizes") == "{0}"
+
+
+@pytest.mark.parametrize("handled", [False, True])
+def test_one_that_comes_amid_a_long_batch_costs_no_trace(start, handled):
+    before = f"""
+    from otel_ml.recording import pipeline
+    def tabulate(mode, rows, *rest, real=pipeline.tabulate):
+        if len(rows) > 50 and threading.current_thread() is threading.main_thread() and not sent:
+            sent.append(True)
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.5)
+        return real(mode, rows, *rest)
+    pipeline.tabulate, sent = tabulate, []
+    def handler(*_):
+        thread = threading.Thread(target=otel_ml.get_collections)  # It needs the recorder's lock.
+        thread.start(), thread.join(), os._exit(3)
+    if {handled}:
+        signal.signal(signal.SIGTERM, handler)
+    """
+    program = start(training("'run', trace_interval=1000", before=before))
+    recorded = program.finish(3 if handled else -signal.SIGTERM).recorded
+    assert len(recorded.traced()) > 30 and recorded.run.finished != handled
