@@ -42,8 +42,8 @@ def keep_out_of_step(pair):
                 process.send_signal(signal.SIGCONT)
 
 
-def added_percent(base, other, swap, python=sys.executable):
-    """`base` and `other` are each a script's arguments and its extra variables."""
+def outputs_of(base, other, swap, python=sys.executable):
+    """The words that each printed after `ready`. Each is a script's arguments and its extra variables."""
     core = max(os.sched_getaffinity(0))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     pair = [
@@ -60,9 +60,14 @@ def added_percent(base, other, swap, python=sys.executable):
     for process in reversed(pair) if swap else pair:
         print(file=process.stdin, flush=True)
     keep_out_of_step(pair)
-    outputs = [process.communicate()[0] for process in pair]
+    outputs = [process.communicate()[0].split() for process in pair]
     for process in pair:
         if process.returncode:
             raise SystemExit(f"{process.args} failed")
-    base_seconds, other_seconds = (float(output.split()[-1]) for output in outputs)
+    return outputs
+
+
+def added_percent(base, other, swap):
+    """The CPU that `other` adds, and the seconds of `base`."""
+    base_seconds, other_seconds = (float(words[-1]) for words in outputs_of(base, other, swap))
     return 100 * (other_seconds / base_seconds - 1), base_seconds

@@ -43,6 +43,12 @@ def cpu_seconds(tool):
     return time.process_time() + tool.cpu_elsewhere()
 
 
+def own_estimate():
+    """The seconds that otel-ml believes it has taken, if the variable has loaded it."""
+    cost = sys.modules.get("otel_ml._cost")
+    return cost.total() / 1e9 if cost else 0
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", choices=PROGRAMS)
@@ -61,7 +67,7 @@ def main():
                 gc.collect()  # Or the one that the imports leave nearly due may fall to one side only.
                 print("ready", flush=True)
                 sys.stdin.readline()
-                start = cpu_seconds(tool)
+                start, own_start = cpu_seconds(tool), own_estimate()
             with tool.step():
                 with tool.phase("data"):
                     inputs, targets = next(batches)
@@ -76,7 +82,7 @@ def main():
         tool.flush()
         if recorder := sys.modules.get("otel_ml"):
             recorder.shutdown()  # What exit would do, so that it is counted.
-        print(cpu_seconds(tool) - start, flush=True)
+        print(own_estimate() - own_start, cpu_seconds(tool) - start, flush=True)
     tool.check(WARM_UP + options.steps)
 
 

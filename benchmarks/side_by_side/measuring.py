@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from collector import collector_cpu, servers
-from paired import added_percent
+from paired import outputs_of
 from peers import HISTOGRAM_INTERVAL, PHASES, WARM_UP
 
 import otel_ml
@@ -32,8 +32,10 @@ def measure(row, program, steps, swap):
 
 def compare(program, steps, swap, tool=(), variables=None, **options):
     bare = [TRAINING, program, steps]
-    added, seconds = added_percent((bare, {}), ([*bare, *tool], variables or {}), swap, **options)
-    return {"added": added, "step": seconds / steps}
+    outputs = outputs_of((bare, {}), ([*bare, *tool], variables or {}), swap, **options)
+    (_, seconds), (own, with_tool) = (map(float, words[-2:]) for words in outputs)
+    result = {"added": 100 * (with_tool / seconds - 1), "step": seconds / steps}
+    return result | {"own": 100 * own / seconds} if own else result
 
 
 def to_folder(pair, program, steps, folder, at_interval):

@@ -180,9 +180,9 @@ def _starting(name: str) -> Iterator[None]:
 
 
 def exporter_class(signal: Signal, name: str) -> Any:
-    wanted = {"group": f"opentelemetry_{signal}_exporter", "name": name}
+    group = f"opentelemetry_{signal}_exporter"
     # Our own package first: to read the entry points of every installed one takes ten milliseconds or more.
-    ours = [point for each in distributions(name="otel-ml") for point in each.entry_points.select(**wanted)]
-    for entry_point in ours or entry_points(**wanted):
+    ours = [each.entry_points.select(group=group, name=name) for each in distributions(name="otel-ml")]
+    for entry_point in next(filter(None, ours), None) or entry_points(group=group, name=name):
         return entry_point.load()
     raise Misconfigured(f"OTEL_{signal.upper()}_EXPORTER lists {name!r}, which no installed package provides")
