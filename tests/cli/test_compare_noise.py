@@ -150,3 +150,10 @@ def test_time_that_moves_to_a_newly_marked_phase_fails_nothing(judge):
 def test_a_slow_rank_is_judged_by_its_own_phase_and_not_by_the_others_waiting(judge):
     even = steady(data=1, model=9, wait=0.1)
     assert judge([even, even], [plus(even, wait=5), plus(even, data=5)]) == (1, {"data"})
+
+
+def test_what_took_longer_in_all_is_not_called_faster(judge, cli, tmp_path):
+    judge(steady(model=5, other=6), plus(steady(model=5, other=3), other=2000.0 * (np.arange(STEPS) == 50)))
+    train = json.loads(cli("compare", tmp_path / "0", tmp_path / "1", "--json").out)["modes"]["train"]
+    assert train["step"]["b"] > train["step"]["a"]
+    assert (train["step"]["verdict"], train["phases"]["other"]["verdict"]) == ("same", "same")

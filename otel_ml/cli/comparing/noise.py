@@ -83,9 +83,9 @@ def _every_time(part: Pair, others: Sequence[Pair]) -> float:
     witnessed = [slowing(other) for other in others if other.raggedness > _STEADY]
     machine = min(after.excuse, statistics.median_low(witnessed or [_GREATEST_EXCUSE]))
     raggedness = min(before.raggedness, after.raggedness)
-    margin = (
-        _within(4 * raggedness, _FAST_MARGINS) + 2 * raggedness / min(before.samples, after.samples) ** 0.5
-    )
+    chance = 2 * raggedness / min(before.samples, after.samples) ** 0.5
+    # Where even the fastest times are far apart, few escaped the load, and `fast` is as unsure as they are.
+    margin = max(_within(4 * raggedness, _FAST_MARGINS), after.raggedness) + chance
     expected = before.fast
     if before.fast > _TURN and after.raggedness > _STEADY:
         expected = max(expected, min(expected, before.mean * before.own_share) / after.own_share)

@@ -132,7 +132,7 @@ def _of_tables(before: _Paced, after: _Paced) -> tuple[Change, list[Change]]:
             phases.append(Change(mode, name, means[0], means[1], _worth_acting_on(added, whole[0].mean())))
     # Time that only moved from one phase to another is no change of the step.
     added = sum(phase.added or 0 for phase in phases)
-    return step._replace(added=_worth_acting_on(added, whole[0].mean())), phases
+    return _modest(step._replace(added=_worth_acting_on(added, whole[0].mean()))), [*map(_modest, phases)]
 
 
 def _of_a_rare_phase(before: Floats, after: Floats, others: list[Pair]) -> float:
@@ -146,6 +146,12 @@ def _of_a_rare_phase(before: Floats, after: Floats, others: list[Pair]) -> float
 
 def _if_doubled(added: float, pair: Pair) -> float:
     return added if abs(added) >= min(pair.before.mean, pair.after.mean) else 0.0
+
+
+def _modest(change: Change) -> Change:
+    """Nothing is called faster by more than its mean fell, however busy the machine may have been."""
+    fell = min((change.after or 0) - (change.before or 0), 0.0)
+    return change if change.added is None else change._replace(added=max(change.added, fell))
 
 
 def _worth_acting_on(added: float, whole: float) -> float:
@@ -176,7 +182,7 @@ def of_components(first: Contents, second: Contents) -> Iterator[Change]:
     for key in {**after, **before}:
         mode, pipeline, name = key
         mean_before, mean_after = (calls[key].mean if key in calls else None for calls in (before, after))
-        yield Change(mode, name, mean_before, mean_after, added.get(key), pipeline)
+        yield _modest(Change(mode, name, mean_before, mean_after, added.get(key), pipeline))
 
 
 def _pipeline_of(key: tuple[str, str, str]) -> tuple[str, str, str]:
