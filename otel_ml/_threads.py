@@ -6,6 +6,8 @@ import signal
 import threading
 from collections.abc import Callable
 
+from otel_ml import _cost
+
 _OF_A_CRASH = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV", "SIGSYS", "SIGTRAP")
 
 
@@ -17,8 +19,11 @@ class Background(threading.Thread):
         self._made_on = threading.get_native_id()
 
     def run(self) -> None:
-        # Under gevent this is no thread, and the mask is the program's.
-        if hasattr(signal, "pthread_sigmask") and threading.get_native_id() != self._made_on:
+        if threading.get_native_id() == self._made_on:  # Under gevent this is no thread.
+            super().run()
+            return
+        if hasattr(signal, "pthread_sigmask"):
             crashes = {getattr(signal, name) for name in _OF_A_CRASH}
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - crashes)
-        super().run()
+        with _cost.own_thread():
+            super().run()

@@ -8,8 +8,8 @@ from tests.recorded import ROOT
 
 # Each may import itself and the rows above it.
 LAYERS = [
-    ("_forks", "_text", "_threads", "_version"),
-    ("_faults",),
+    ("_cost", "_forks", "_text", "_version"),
+    ("_faults", "_threads"),
     ("collections", "tensors"),
     ("settings", "store"),
     ("diagnosis", "telemetry"),

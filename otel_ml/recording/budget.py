@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 
+from otel_ml import _cost
+
 _MILLISECOND = 1_000_000
 _MAX_INTERVAL = 2**40
 
@@ -21,6 +23,7 @@ class Pace:
         self._recent_cost, self._recent_count = float(guess), 1.0
 
     def charge(self, nanoseconds: int) -> None:
+        _cost.add(nanoseconds)
         self.spent += nanoseconds
         self._recent_cost += nanoseconds
 

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from otel_ml import _cost
+
 if TYPE_CHECKING:
     from otel_ml.recording.loop import Loop
 
@@ -29,7 +31,7 @@ class Deferral:
 
     def catch_up(self) -> None:
         calls, source = self._calls, self._source
-        with self.loop.recorder.lock:
+        with self.loop.recorder.lock, _cost.measured():
             read = self._read(taken := self.tape[:])
             del self.tape[: len(taken)]
             calls += read

@@ -158,7 +158,7 @@ class Pipeline:
         speaks = self._identity.first or server_master() is not None  # Its master may know nothing of us.
         if self._recorded and speaks and not self._settings.quiet:
             outcome = Outcome(self.ended_on, *self.destinations.deliveries(), self.dropped())
-            outcome = outcome._replace(incidents=self.incidents.lines())
+            outcome = outcome._replace(incidents=self.incidents.lines(), cost=self._vitals.cost())
             outcome = outcome._replace(components=self._recorder.components.final_stats())
             outcome = outcome._replace(findings=self.diagnosing.findings, ranks=self._identity.world_size)
             if self.folder is not None and self.folder.written:

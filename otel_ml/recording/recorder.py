@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from otel_ml import _cost
 from otel_ml._faults import contain, let_through
 from otel_ml._threads import Background
 from otel_ml.recording.components.ledger import Ledger
@@ -232,8 +233,9 @@ class Recorder:
             # The budget must hear of a summary's cost before the next, and this early batch is part of it.
             pace, started = self.pipeline.budget.summaries, time.thread_time_ns()
             spent = pace.spent
-            self.drain()
-            pace.charge(max(time.thread_time_ns() - started - (pace.spent - spent), 0))
+            with _cost.measured():
+                self.drain()
+                pace.charge(max(time.thread_time_ns() - started - (pace.spent - spent), 0))
         elif len(lane.finished) >= BATCH or (step.readings and time.monotonic() - self._drained > 0.05):
             self.drain()  # Raw tensors must not pile up.
         elif self.halt.armed and self.halt.is_urgent(step):
@@ -241,7 +243,7 @@ class Recorder:
 
     def drain(self) -> None:
         """Process every finished step, on the calling thread: another would cost the same CPU and more."""
-        with postponed(), self.lock:  # In this order, so that no handler runs with the lock held.
+        with postponed(), self.lock, _cost.measured():  # In this order: no handler may run with the lock.
             self.components.drain()
             batches = {lane: lane.finished[:] for lane in list(self.lanes.values()) if lane.finished}
             for lane, batch in batches.items():
@@ -266,7 +268,7 @@ class Recorder:
 
     def tick(self, *, urgent: bool = False) -> None:
         """Process what has finished, and send what is due. It is `urgent` if no other may follow."""
-        with self.lock:
+        with self.lock, _cost.measured():
             if not self._stopped.is_set():
                 self.look_for_providers()
                 self.program.catch_up()

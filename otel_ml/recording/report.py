@@ -37,6 +37,7 @@ class Outcome(NamedTuple):
     components: Sequence[ComponentStats] = ()
     findings: Sequence[Finding] = ()  # Causes first.
     ranks: int = 1
+    cost: float = 0.0  # Our own CPU seconds.
 
 
 class Tally:
@@ -77,6 +78,7 @@ class Tally:
                 "  steps  ", ", ".join(f"{self._steps[m]:,} {m} ({each[m]} each)" for m in modes)
             )
             lines += _wrapped("  time   ", self._time_spent(TRAIN if TRAIN in modes else modes[0]))
+            lines += _wrapped("  cost   ", self._cost(outcome.cost))
         return lines + table.at_exit(outcome.components) + _whereabouts(outcome)
 
     def _verdict(self, outcome: Outcome) -> str:
@@ -97,6 +99,12 @@ class Tally:
             first, last = map(_text.number, self._losses)
             return f"no NaN, failed step or other finding; the loss went from {first} to {last}."
         return "no NaN, failed step or other finding."
+
+    def _cost(self, seconds: float) -> str:
+        share = 100 * seconds / max(self._time.total() / 1e9, 1e-9)
+        return (
+            f"otel-ml took {_text.duration(seconds)} of CPU, {share:.{1 if share < 10 else 0}f}% of step time"
+        )
 
     def _time_spent(self, mode: str) -> str:
         total = max(self._time[mode], 1)

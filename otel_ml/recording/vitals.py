@@ -1,10 +1,11 @@
-"""What is measured by the clock and not by the step: the heartbeat, the process, and what was dropped."""
+"""What is measured by the clock and not by the step: the heartbeat, the process, our cost and losses."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from otel_ml import _cost
 from otel_ml.telemetry import instruments, system
 from otel_ml.telemetry.meters import Meter
 from otel_ml.telemetry.stamps import OTHER, now
@@ -15,9 +16,14 @@ if TYPE_CHECKING:
 
 class Vitals:
     def __init__(self) -> None:
-        self._born = now()
+        self._born, self._cost_before, self._cost = now(), _cost.total(), 0
         self._system, self._pauses = system.System(), system.Pauses()
         self._phases: dict[str, None] = {}
+
+    def cost(self) -> float:
+        """Our own CPU seconds. A thread that is just ending may be missed, and a counter must not fall."""
+        self._cost = max(self._cost, _cost.total() - self._cost_before)
+        return self._cost / 1e9
 
     def count_pauses(self, meters: Sequence[Meter]) -> None:
         if len(pauses := self._pauses.take()):
@@ -40,6 +46,7 @@ class Vitals:
             *((instruments.STEP_AGE, (each,), age if each == phase else 0.0) for each in self._phases),
             # What was pruned is in bytes, and no reason for an alert.
             *((instruments.DROPPED, (signal,), n) for signal, n in dropped.items() if signal != "pruned"),
+            (instruments.CPU_TIME, (), self.cost()),
             *self._system.observe(accelerators),
         ]
         for meter in meters:

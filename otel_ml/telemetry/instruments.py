@@ -59,6 +59,7 @@ NON_FINITE = Instrument(
     (names.MODE, names.SCALAR_NAME, names.TENSOR_NAME),
 )
 DROPPED = Instrument("counter", names.DROPPED, "{item}", "Telemetry that was not delivered.", (names.SIGNAL,))
+CPU_TIME = Instrument("counter", names.CPU_TIME, "s", "CPU time that recording took.", ())
 
 
 def of_collection(collection: Collection) -> Instrument:

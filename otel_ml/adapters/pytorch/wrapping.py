@@ -11,6 +11,7 @@ from threading import get_ident
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+from otel_ml._cost import Stopwatch, is_sampled
 from otel_ml._faults import contain
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.pytorch import private
@@ -67,6 +68,7 @@ def unseen(action: Callable[..., Any], *args: Any) -> Any:
 
 
 private.hide_from_dynamo(unseen, callees_too=True)
+private.hide_from_dynamo(Stopwatch.__call__, callees_too=False)
 
 
 def wrap(
@@ -81,27 +83,14 @@ def wrap(
     """The call gets a profiler's marker if it is a `phase`, and not 0."""
     lead, profiler, profiling = nesting.lead, private.profiler_state, marking.profiling
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if tracing():
-            return original(*args, **kwargs)
-        if (
-            shortcut is not None
-            and (steady := lead.steady) is not None
-            and steady.thread == get_ident()
-            and not profiler._is_profiler_enabled
-            and (result := shortcut(steady, original, args, kwargs)) is not UNFIT
-        ):
-            return result
-        if nesting.busy or not patches.active:
-            return original(*args, **kwargs)
+    def report(call: Callable[..., Any], args: Arguments, kwargs: Keywords) -> Any:
         before = nesting.mute, nesting.inside, nesting.updating
         end = None
         try:
             end = unseen(begin, args, kwargs)
             if end is not None and phase and (profiler._is_profiler_enabled or profiling.asked_for):
                 end = unseen(marking.around, (phase, args), end) or end
-            result = original(*args, **kwargs)
+            result = call(*args, **kwargs)
         except BaseException as error:
             if end is not None:
                 unseen(end, None, error)
@@ -114,6 +103,23 @@ def wrap(
             nesting.mute, nesting.inside, nesting.updating = before
             nesting.busy = False
 
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if tracing():
+            return original(*args, **kwargs)
+        stopwatch = is_sampled() and unseen(Stopwatch, original)
+        call, result, steady = stopwatch or original, UNFIT, lead.steady
+        if shortcut and steady and steady.thread == get_ident() and not profiler._is_profiler_enabled:
+            result = shortcut(steady, call, args, kwargs)
+        if result is UNFIT:
+            result = (
+                call(*args, **kwargs) if nesting.busy or not patches.active else report(call, args, kwargs)
+            )
+        if stopwatch:
+            unseen(stopwatch.stop)
+        return result
+
+    private.hide_from_dynamo(report, callees_too=False)
     private.hide_from_dynamo(wrapper, callees_too=False)
     return wrapper
 
@@ -129,6 +135,8 @@ def wrap_module_call(original: Callable[..., Any], reported: Callable[..., Any],
             return original(module, *args, **kwargs)
         is_plain = stands_in and module._compiled_call_impl is None
         call = module._call_impl if is_plain else MethodType(original, module)
+        if stopwatch := is_sampled() and unseen(Stopwatch, call):
+            call = stopwatch
         first, result = next_node_number(), UNFIT
         if (steady := lead.steady) is not None and steady.thread == get_ident():
             trail = steady.trail
@@ -137,9 +145,11 @@ def wrap_module_call(original: Callable[..., Any], reported: Callable[..., Any],
             elif not profiler._is_profiler_enabled:
                 result = steady.call(module, call, args, kwargs)
         if result is UNFIT:
-            trail = nesting.trail
+            trail, stopwatch = nesting.trail, nesting.mute and stopwatch  # Otherwise `reported` times itself.
             result = call(*args, **kwargs) if nesting.mute else reported(module, *args, **kwargs)
         trail.append((id(module), first, next_node_number()))
+        if stopwatch:
+            unseen(stopwatch.stop)
         return result
 
     private.hide_from_dynamo(wrapper, callees_too=False)
