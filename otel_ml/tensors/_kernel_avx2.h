@@ -122,6 +122,9 @@ AVX2 SPECIALIZED void scan_avx2_as(const char *data, size_t size, int type, Scan
     lanes.min = _mm256_set1_ps(INFINITY);
     lanes.max = _mm256_set1_ps(-INFINITY);
     __m256i without_sign = lanes.least_slot = _mm256_set1_epi16(FLOAT_SLOTS - 1);
+    /* Zeros have the last slot, and half of a tensor may be zeros. Each lane gets a counter of its own. */
+    __m256i zero_slots = _mm256_sub_epi16(_mm256_set1_epi16(2 * FLOAT_SLOTS - 1),
+                                          _mm256_setr_epi16(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3));
     for (size_t i = 0; i < size; i += AVX2_STEP) {
         _mm_prefetch((const char *)((uintptr_t)data + i * width_of(type) + PREFETCH_BYTES), _MM_HINT_T0);
         count_four(tables, slots + i);
@@ -130,7 +133,7 @@ AVX2 SPECIALIZED void scan_avx2_as(const char *data, size_t size, int type, Scan
         count_four(tables, slots + i + 12);
         __m256i first = scan_eight(&lanes, data, i, type, center);
         __m256i found = _mm256_packus_epi32(first, scan_eight(&lanes, data, i + 8, type, center));
-        _mm256_storeu_si256((__m256i *)(slots + i), found);
+        _mm256_storeu_si256((__m256i *)(slots + i), _mm256_min_epi16(found, zero_slots));
         if (type != FLOAT16) /* Its smallest values are normal as float32. */
             lanes.least_slot = _mm256_min_epi16(lanes.least_slot, _mm256_and_si256(found, without_sign));
     }
