@@ -16,6 +16,7 @@ from otel_ml.recording.lane import RUN
 from otel_ml.recording.passes import Pass
 from otel_ml.telemetry.step import TRAIN, Step
 from otel_ml.tensors._torch_private import unobserved
+from otel_ml.tensors._torch_streams import upload
 
 if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.context import Context
@@ -103,8 +104,7 @@ class Movements:
         if not private.is_plain(tensor) or not (size := tensor.numel()):
             return None
         if (places := self._places.get(key := (size, tensor.device))) is None:
-            places = torch.tensor(evidence.places(size), device="cpu").to(tensor.device, non_blocking=True)
-            self._places[key] = places
+            places = self._places[key] = upload(evidence.places(size), tensor.device)
         return tensor.take(places)
 
 

@@ -64,6 +64,8 @@ class Units:
         self._context, self._returned = context, _Returned()
 
     def module_returned(self, activation: str, output: object) -> None:
+        if self._context.devices.any and self._context.devices.capturing():
+            return  # Our operations would become part of the program's graph.
         by_node = self._returned.by_node
         if type(output) is torch.Tensor and output.grad_fn is not None and len(by_node) < _MOST_MODULE_CALLS:
             with evidence.charged(self._context.run.recorder), unobserved():
