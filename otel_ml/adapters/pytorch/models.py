@@ -38,10 +38,12 @@ class ByIdentity(Generic[Value]):
         entries, on_death, identity = self._entries, self._on_death, id(key)
 
         def forget(_: object) -> None:
-            entries.pop(identity, None)
-            on_death(value)
+            if (last := entries.pop(identity, None)) is not None:
+                on_death(last[1])
 
-        entries[identity] = weakref.ref(key, forget), value
+        known = entries.get(identity)
+        reference = known[0] if known is not None and known[0]() is key else weakref.ref(key, forget)
+        entries[identity] = reference, value
         return value
 
     def items(self) -> list[tuple[Any, Value]]:
