@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import isfinite
 from numbers import Integral
 from typing import Any
@@ -36,20 +36,28 @@ from otel_ml_exporters._otlp_json.common import (
 
 
 def encode_metrics(data: MetricsData) -> str:
-    return f'{{"resourceMetrics":[{",".join(map(_resource, data.resource_metrics))}]}}'
+    # A line may have hundreds of kilobytes, so its pieces are joined only once.
+    return "".join(['{"resourceMetrics":[', *_listed(map(_resource, data.resource_metrics)), "]}"])
 
 
-def _resource(group: ResourceMetrics) -> str:
-    return (
-        f'{{{resource_head(group.resource)},"scopeMetrics":[{",".join(map(_scope, group.scope_metrics))}]}}'
-    )
+def _listed(items: Iterable[list[str]]) -> list[str]:
+    """The pieces of them all, with commas between."""
+    pieces: list[str] = []
+    for item in items:
+        pieces += (",", *item) if pieces else item
+    return pieces
 
 
-def _scope(group: ScopeMetrics) -> str:
-    return f'{{{scope_head(group.scope)},"metrics":[{",".join(map(_metric, group.metrics))}]}}'
+def _resource(group: ResourceMetrics) -> list[str]:
+    scopes = _listed(map(_scope, group.scope_metrics))
+    return [f'{{{resource_head(group.resource)},"scopeMetrics":[', *scopes, "]}"]
 
 
-def _metric(metric: Metric) -> str:
+def _scope(group: ScopeMetrics) -> list[str]:
+    return [f'{{{scope_head(group.scope)},"metrics":[', *_listed(map(_metric, group.metrics)), "]}"]
+
+
+def _metric(metric: Metric) -> list[str]:
     data = metric.data
     kind, encode_point = next(entry for cls, entry in _KINDS.items() if isinstance(data, cls))
     points: list[str] = []
@@ -60,10 +68,11 @@ def _metric(metric: Metric) -> str:
         members += f',"aggregationTemporality":{int(data.aggregation_temporality)}'
     if isinstance(data, Sum):
         members += f',"isMonotonic":{"true" if data.is_monotonic else "false"}'
-    return (
+    head = (
         f'{{"name":{quote(metric.name)},"description":{quote(metric.description or "")},'
-        f'"unit":{quote(metric.unit or "")},"{kind}":{{"dataPoints":[{",".join(points)}]{members}}}}}'
+        f'"unit":{quote(metric.unit or "")},"{kind}":{{"dataPoints":['
     )
+    return [head, ",".join(points), f"]{members}}}}}"]
 
 
 def _column(column: Column) -> list[str]:
