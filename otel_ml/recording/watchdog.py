@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from otel_ml._faults import contain
@@ -18,9 +19,11 @@ if TYPE_CHECKING:
     from otel_ml.recording.flight import FlightRecorder
     from otel_ml.recording.run import Run
 
-# Memory is noted at a twentieth of the run's age: a short run shows a trend, and a long one stays small.
+# Memory is noted at a twentieth of the run's age while it moves, and otherwise at a quarter: a short run
+# shows a trend, and a long one stays small.
 _SOONEST, _LOOK_SECONDS, _LATEST = 0.04, 2.0, 30.0
 _JOIN_SECONDS = 0.25
+_MOVING = 0.005  # A change in resident memory from one look to the next.
 _WORTH_A_NOTE = 0.02  # A change in resident memory that is noted at the next look.
 
 
@@ -29,6 +32,7 @@ class Watchdog:
         self._recorder, self._flight, self._stalls = run.recorder, flight, Stalls(run, flight)
         self._born = time.monotonic()
         self._noted_at, self._noted_resident = 0.0, 0
+        self._resident, self._is_moving = 0, True
         self._dropped: dict[str, int] = {}
         self._stopped = threading.Event()
         self._thread = Background("otel-ml watchdog", self._watch)
@@ -54,7 +58,8 @@ class Watchdog:
                 contain(error, "watching for a stall")
 
     def _interval(self) -> float:
-        return min(max((time.monotonic() - self._born) / 20, _SOONEST), _LATEST)
+        age = time.monotonic() - self._born
+        return min(max(age / (20 if self._is_moving else 4), _SOONEST), _LATEST)
 
     def _look(self, elapsed: float) -> None:
         if not threading.main_thread().is_alive():
@@ -65,6 +70,7 @@ class Watchdog:
         if recorder.last is None and not recorder.pipeline.recorded:
             return  # A note alone must not make a folder.
         resident = memory.resident()
+        self._is_moving, self._resident = abs(resident - self._resident) > _MOVING * resident, resident
         changed = abs(resident - self._noted_resident) > _WORTH_A_NOTE * resident
         if changed or time.monotonic() - self._noted_at >= 0.9 * self._interval():
             self._noted_at, self._noted_resident = time.monotonic(), resident
@@ -77,9 +83,13 @@ class Watchdog:
                 self._dropped = dropped
                 recorder.note(DROPPED, dropped)
 
+    @cached_property
+    def _limit(self) -> int:
+        return memory.limit()
+
     def _note_memory(self, resident: int) -> None:
         recorder = self._recorder
-        data: dict[str, Any] = {"resident": resident, "limit": memory.limit()}
+        data: dict[str, Any] = {"resident": resident, "limit": self._limit}
         if found := {each.name: each.memory for read in recorder.accelerators for each in read()}:
             data["accelerators"] = found
         last = recorder.last
