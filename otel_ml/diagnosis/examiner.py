@@ -207,11 +207,13 @@ def _read_only(given: object) -> object:
         return Snapshot(given.mode, given.step, given.layout.names, _locked(given.table))
     if not isinstance(given, StepBlock):
         return given
-    columns = given.steps, given.global_steps, given.starts, given.durations, given.flags
-    steps, global_steps, starts, durations, flags = map(_locked, columns)
+    columns = given.steps, given.global_steps, given.starts, given.durations
+    steps, global_steps, starts, durations = map(_locked, columns)
     phases = {name: _locked(spent) for name, spent in given.phases.items()}
     scalars = {name: (_locked(at), _locked(values)) for name, (at, values) in given.scalars.items()}
-    return StepBlock(given.mode, steps, global_steps, starts, durations, flags, phases, scalars)
+    return StepBlock(
+        given.mode, steps, global_steps, starts, durations, _locked(given.flags), phases, scalars
+    )
 
 
 def _locked(array: NDArray[Any]) -> NDArray[Any]:

@@ -251,7 +251,7 @@ HEALTHY = {
         Worker(notes=units(lambda s: 0.9 * (s > 2), width=512))
     ],
     "a confident model's validation loss, which creeps up": [
-        Worker(falling() / (1 + STEPS / 30), evaluations={s: 0.15 + s / 2200 for s in range(19, 300, 20)})
+        Worker(falling() / (1 + STEPS / 30), evaluations={s: 0.15 + s / 1700 for s in range(19, 300, 20)})
     ],
     "one model after another": [
         Worker(np.r_[falling(150), 10 * falling(150)], notes=[("training", 150, {"resumed": False})])

@@ -170,7 +170,8 @@ class ExplodingGradients(BuiltIn):
 
     def _say(self) -> None:
         advice = f"Lower the learning rate{rate_now(self.context.learning_rate)}, or clip the gradients."
-        starts, sentences, numbers = [], [], {}
+        starts, sentences = [], []
+        numbers: dict[str, float] = {}
         if self._confirmed:
             (start, _), (last, _) = self._high[0], self._high[-1]
             starts.append(start)
