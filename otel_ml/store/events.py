@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,7 @@ _READABLE = {DTYPES[number]: number for number in (10, 4, 3, 9, 19, 1, 2, 18)}
 _FLOAT64 = 2
 _MAX_DIMENSIONS = 32  # What NumPy 1 can read.
 _ROOM_FOR_NAMES = 1 << 20
+_pack_double = struct.Struct("<d").pack
 
 
 class Stamp(NamedTuple):
@@ -95,12 +97,10 @@ class ReductionPlan:
         self.sizes = [tfrecord.record_size(header) for header in self._headers]
 
     def encode(self, reductions: Mapping[str, Mapping[str, float]], stamp: Stamp) -> bytes:
-        before, after = stamp
-        values = [value for by_op in reductions.values() for value in by_op.values()]
-        pack, join = struct.Struct("<d").pack, b"".join
-        payloads = [join((before, lead, pack(x), after)) for lead, x in zip(self._leads, values, strict=True)]
-        trailers = map(tfrecord.trailer, crc32c_each(payloads))
-        return join(map(join, zip(self._headers, payloads, trailers, strict=True)))
+        values = map(_pack_double, chain.from_iterable([by_op.values() for by_op in reductions.values()]))
+        payloads = list(map(b"".join, zip(repeat(stamp.before), self._leads, values, repeat(stamp.after))))
+        trailers = tfrecord.trailers(crc32c_each(payloads))
+        return b"".join(chain.from_iterable(zip(self._headers, payloads, trailers, strict=True)))
 
 
 def plan_reductions(reductions: Mapping[str, Mapping[str, float]], stamp: Stamp) -> ReductionPlan:

@@ -7,7 +7,7 @@ protobuf field, the seal, whose value makes the two equal.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -22,6 +22,7 @@ FOOTER = b"\xb3\xc0\x2d\x06"
 SEAL_TAG = b"\xc5\x3e"
 SEAL_KEY = 0xF204669E
 _CHEAP_TO_COPY = 1 << 16
+_pack_trailer = struct.Struct("<I4s").pack
 
 
 def frame(payload: bytes) -> bytes:
@@ -37,7 +38,11 @@ def header(length: int) -> bytes:
 
 def trailer(crc: int) -> bytes:
     """The end of a record whose payload so far ends in SEAL_TAG, and has this checksum."""
-    return (crc ^ SEAL_KEY).to_bytes(4, "little") + FOOTER
+    return _pack_trailer(crc ^ SEAL_KEY, FOOTER)
+
+
+def trailers(crcs: Iterable[int]) -> list[bytes]:
+    return [_pack_trailer(crc ^ SEAL_KEY, FOOTER) for crc in crcs]
 
 
 def record_size(start: bytes) -> int:
