@@ -114,6 +114,8 @@ class Places:
         plain = len(step.models) == 1 and step.learns and step.trains and fed_once and len(step.updaters) == 1
         if undecided or not plain or self.habits.micro_batches > 1 or lane.by_hand or self.recorder.nesting:
             return 0
+        if (halt := self.recorder.halt).due or (halt.armed and halt.is_urgent(step)):
+            return 0  # On the fast path, the rules would not see it until the next summarised step.
         lane.look_ahead()
         return lane.quiet_until - lane.upcoming - 3
 

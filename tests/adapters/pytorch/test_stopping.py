@@ -32,6 +32,17 @@ def test_a_nan_stops_it_within_two_steps(record):
     assert 58 <= len(updates) <= 60 and recorded.counts == {"train": len(updates)}
 
 
+def test_so_it_does_with_no_loader_and_no_loss_module(record):
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with record(stop_on="non_finite") as recorded, pytest.raises(otel_ml.RunStopped):
+        for step in range(200):
+            optimizer.zero_grad()
+            model(torch.full((2, 4), torch.nan if step == 37 else 1.0)).square().mean().backward()
+            optimizer.step()
+    assert 38 <= recorded.counts["train"] <= 40
+
+
 def test_any_rule_stops_it_with_no_step_lost(record):
     updates = []
     with record(stop_on="twenty", custom_rules=Twenty) as recorded, pytest.raises(otel_ml.RunStopped):
