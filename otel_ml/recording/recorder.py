@@ -133,11 +133,10 @@ class Recorder:
         due: dict[tuple[Use, ...], tuple[Use, ...]] = {}
         wanted = []
         for name, tensor, home in named:
-            uses = route(name, home)
-            if uses not in due:
-                due[uses] = tuple(use for use in uses if use.due(look))
-            if due[uses]:
-                wanted.append((name, tensor, due[uses]))
+            if (now_due := due.get(uses := route(name, home))) is None:
+                now_due = due[uses] = tuple(use for use in uses if use.due(look))
+            if now_due:
+                wanted.append((name, tensor, now_due))
         return wanted
 
     def read(self, step: Step, found: Iterable[Found], *, settled: bool) -> list[Reading]:
