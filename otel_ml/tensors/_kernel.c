@@ -182,6 +182,8 @@ static PyObject *build_buckets(const Tally *tally, int sign, uint64_t *rest)
             Py_CLEAR(tuple);
         *rest -= counts[slot];
     }
+    if (tuple) /* Numbers make no cycle, and the collector would visit each to find that out. */
+        PyObject_GC_UnTrack(tuple);
     return Py_BuildValue("iN", first < end ? first - 8 * DOUBLE_BIAS : 0, tuple);
 }
 
