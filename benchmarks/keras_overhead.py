@@ -1,4 +1,7 @@
-"""The CPU and memory that the variable adds to an unchanged Keras `fit` on TensorFlow. Linux."""
+"""The CPU and memory that the variable adds to an unchanged Keras `fit` on TensorFlow. Linux.
+
+The warm-up holds what is paid once: tracing, and optimising the function for ordinary steps.
+"""
 
 import argparse
 import os
@@ -13,13 +16,23 @@ from paired import added_percent
 
 WARM_UP = 20
 ON = {"OTEL_ML_ENABLED": "true", "OTEL_ML_QUIET": "true"}
-TIMED, LARGE = (512, 128), (2048, 32)  # Each a width and a batch size. The large one is nearly all weights.
+TIMED, LARGE = (256, 128), (2048, 32)  # Each a width and a batch size. The large one is nearly all weights.
 DEPTH = 4
 # What malloc keeps of freed tensors would move the peak from run to run.
 UNCACHED = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
 
 
-def train(steps, width, batch_size, xla, paired):
+def planting(function, microseconds):
+    def slower(iterator):
+        until = time.thread_time() + microseconds / 1e6
+        while time.thread_time() < until:
+            pass
+        return function(iterator)
+
+    return slower
+
+
+def train(steps, width, batch_size, xla, paired, planted):
     import keras
     import numpy as np
     import tensorflow as tf
@@ -33,6 +46,8 @@ def train(steps, width, batch_size, xla, paired):
     samples = np.random.normal(size=(32, batch_size, width)).astype("float32")
     batches = tf.data.Dataset.from_tensor_slices((samples, np.random.randint(10, size=(32, batch_size))))
     model.fit(batches.repeat(), steps_per_epoch=WARM_UP, shuffle=False, verbose=0)
+    if planted:
+        model.train_function = planting(model.train_function, planted)
     if paired:
         print("ready", flush=True)
         sys.stdin.readline()
@@ -48,28 +63,33 @@ def check(folder, steps):
     import otel_ml
 
     run = otel_ml.open_run(folder)
-    assert len(run.scalars("loss")[0]) == WARM_UP + steps
+    for name in ("loss", "accuracy", "batch_size", "learning_rate"):
+        assert run.scalars(name)[0].tolist() == list(range(WARM_UP + steps))
+    assert (run.step_table().phases["data"] > 0).all()
+    assert run.notes("units") and run.notes("updates")
     assert len(run.tensor_names(collection="gradients")) == 2 * (DEPTH + 1)
+    return run.tensor("gradients/dense/kernelGrad").steps()
 
 
 def cpu(options):
-    program, results = [__file__, "--train", options.steps, *TIMED, int(options.xla), 1], []
+    program, results, note = [__file__, "--train", options.steps, *TIMED, int(options.xla), 1], [], ""
     for pair in range(options.pairs):
         with tempfile.TemporaryDirectory() as folder:
-            variables = {} if options.control else ON | {"OTEL_ML_OUT_DIR": folder}
-            results.append(added_percent((program, {}), (program, variables), pair % 2))
+            variables = {} if options.control is not None else ON | {"OTEL_ML_OUT_DIR": folder}
+            results.append(
+                added_percent(([*program, 0], {}), ([*program, options.control or 0], variables), pair % 2)
+            )
             if variables:
-                check(folder, options.steps)
+                note = f"; summarised {check(folder, options.steps)}"
     added, seconds = zip(*results, strict=True)
     step, pairs = statistics.median(seconds) / options.steps * 1e3, " ".join(f"{each:+.2f}" for each in added)
-    print(
-        f"added CPU (target 1%): {statistics.median(added):+.2f}% of a {step:.1f} ms step; each pair: {pairs}"
-    )
+    what = "added CPU (target 1%)" if options.control is None else f"control, {options.control} µs planted"
+    print(f"{what}: {statistics.median(added):+.2f}% of a {step:.1f} ms step; each pair: {pairs}{note}")
 
 
 def memory(options):
     def peak(variables):
-        command = [sys.executable, __file__, "--train", *map(str, (1, *LARGE, int(options.xla), 0))]
+        command = [sys.executable, __file__, "--train", *map(str, (1, *LARGE, int(options.xla), 0, 0))]
         return float(subprocess.check_output(command, env=os.environ | UNCACHED | variables).split()[-2])
 
     off, added = [], []
@@ -85,12 +105,14 @@ def memory(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--xla", action="store_true")
-    parser.add_argument("--control", action="store_true", help="time the same program twice")
+    parser.add_argument(
+        "--control", type=int, metavar="µs", help="time it beside itself, with so much planted"
+    )
     parser.add_argument("--only", choices=["cpu", "memory"])
-    parser.add_argument("--train", type=int, nargs=5, help=argparse.SUPPRESS)
+    parser.add_argument("--train", type=int, nargs=6, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
         return train(*options.train)

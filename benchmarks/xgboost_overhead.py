@@ -1,4 +1,4 @@
-"""The CPU that the variable adds to XGBoost rounds of about 20 ms, beside two controls. Linux.
+"""The CPU that the variable adds to XGBoost rounds of about 5 ms, beside two controls. Linux.
 
 XGBoost's rounds wait on memory, so on a busy machine a pair can differ by more than the target. The last
 column is steadier: it compares only the CPU spent outside XGBoost's C library, and so misses harm to caches.
@@ -14,7 +14,7 @@ from pathlib import Path
 from paired import added_percent
 
 OURS = "otel-ml, defaults (target 1%)"
-ROWS = {"control: the same program": 0, "control: 500 µs planted": 500, OURS: 0}
+ROWS = {"control: the same program": 0, "control: 50 µs planted": 50, OURS: 0}
 
 
 def program(warm_up, rounds, rows, planted, outside_file):
@@ -47,8 +47,8 @@ def program(warm_up, rounds, rows, planted, outside_file):
     generator = np.random.default_rng(0)
     x = generator.standard_normal((rows, 40))
     y = np.sin(x[:, :10]).sum(axis=1) + generator.standard_normal(rows) > 0
-    train, valid = xgboost.DMatrix(x[2000:], y[2000:]), xgboost.DMatrix(x[:2000], y[:2000])
-    parameters, clock = {"objective": "binary:logistic", "eta": 0.05, "nthread": 1}, Clock()
+    train, valid = xgboost.DMatrix(x[1000:], y[1000:]), xgboost.DMatrix(x[:1000], y[:1000])
+    parameters, clock = {"objective": "binary:logistic", "eta": 0.005, "nthread": 1}, Clock()
     evals = [(train, "train"), (valid, "valid")]
     xgboost.train(parameters, train, warm_up + rounds, evals=evals, callbacks=[clock], verbose_eval=False)
     if "otel_ml" in sys.modules:
@@ -70,17 +70,19 @@ def compare(row, options, swap):
         outside = 100 * (float(with_it.read_text()) - float(without.read_text())) / seconds
         if row == OURS:  # No target is met by recording less.
             run = otel_ml.open_run(out_dir)
-            assert len(run.scalars("valid-logloss")[0]) == options.warm_up + options.rounds
+            for name in ("loss", "train-logloss", "valid-logloss", "batch_size"):
+                assert run.scalars(name)[0].tolist() == list(range(options.warm_up + options.rounds))
+            assert run.notes("importance")
             assert set(run.step_table().phases) == {"boost", "evaluate", "other"}
     return added, seconds, outside
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=1000)
+    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2000)
     parser.add_argument("--warm-up", type=int, default=20, help="rounds; 300 leave out one-off costs")
-    parser.add_argument("--rows", type=int, default=50_000, help="of data, which set a round's length")
+    parser.add_argument("--rows", type=int, default=7000, help="of data, which set a round's length")
     parser.add_argument("--only", default="", help="run the rows whose names hold this")
     parser.add_argument("--program", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()

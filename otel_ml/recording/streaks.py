@@ -27,7 +27,7 @@ class Streak:
 
     def __init__(self, step: MarkedStep, read: Read, width: int) -> None:
         """Each step has `width` values."""
-        self._step, self._read, self._width = step, read, width
+        self.step, self._read, self.width = step, read, width
         self._recorder, self._profiling = step.run.recorder, step.run.profiling
         self._lane = self._recorder.lane(step.mode)
         self.values: Sequence[Any] | None = None  # The open step's, once the adapter has them.
@@ -49,7 +49,7 @@ class Streak:
 
     def turn(self) -> bool:
         """End the open step and begin the next. False, and nothing is done, unless both are ordinary."""
-        step, lane, recorder, values = self._step, self._lane, self._recorder, self.values
+        step, lane, recorder, values = self.step, self._lane, self._recorder, self.values
         stamps = step.stamps
         if (
             values is None
@@ -79,17 +79,17 @@ class Streak:
         if not self._kept or (codes := self._codes) is None:
             return
         with self._recorder.lock, postponed():
-            kept, length = self._kept[:], 3 + len(codes) + self._width
+            kept, length = self._kept[:], 3 + len(codes) + self.width
             del self._kept[: len(kept)]
             numbers, starts, ends, *rest = (kept[index::length] for index in range(length))
             phases = list(zip(codes[::2], rest[0 : len(codes) : 2], rest[1 : len(codes) : 2], strict=True))
             if numbers:
                 steps = Alike(starts, ends, phases, self._scalars(numbers, rest[len(codes) :]))
-                self._recorder.finish_alike(self._step.mode, steps, numbers)
+                self._recorder.finish_alike(self.step.mode, steps, numbers)
 
     def end(self) -> None:
         """The open step is to end as any other does."""
-        step, values, self.values = self._step, self.values, None
+        step, values, self.values = self.step, self.values, None
         self.catch_up()
         with self._recorder.lock:  # Another thread may be catching up.
             step.streak = None

@@ -74,7 +74,8 @@ class KerasAdapter(Adapter):
         if isinstance(outer := here.listener, Fitting) and outer.model is model and not outer.in_callbacks:
             outer.epoch_ends()  # Keras validates before it says so.
         self._functions.prepare(model, mode, patches)
-        return Fitting(self.capture, model, mode, self._functions.backend, single=single)
+        backend = self._functions.backend
+        return Fitting(self.capture, model, mode, backend, single=single, last_to_hear=self.automatic)
 
     def stop(self, fitting: Fitting, error: BaseException | None) -> None:
         fitting.close(error)

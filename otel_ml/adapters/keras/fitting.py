@@ -12,20 +12,23 @@ from otel_ml.adapters.driving import Driver
 from otel_ml.adapters.keras import arrays, private
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.contexts import Runner, SharedContext, in_own_context
-from otel_ml.adapters.keras.notes import Board, Kind, Note, Packing, here, safely
+from otel_ml.adapters.keras.digest import Digest
+from otel_ml.adapters.keras.notes import Board, Kind, Note, Packing, Postpone, Unpacker, here, safely
 from otel_ml.adapters.keras.sheet import Sheet
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.run import MarkedStep
+from otel_ml.recording.streaks import Streak
 from otel_ml.telemetry.stamps import PAUSE, now
-from otel_ml.telemetry.step import BATCH_SIZE, EVAL, LOSS, PREDICT, TRAIN
+from otel_ml.telemetry.step import BATCH_SIZE, EVAL, LOSS, PREDICT, TRAIN, Step
 
 
 class Fitting:
     """It hears this thread's notes from when it is made until `close`."""
 
     def __init__(
-        self, capture: Capture, model: Any, mode: str, backend: str, *, single: bool = False
+        self, capture: Capture, model: Any, mode: str, backend: str, *, single: bool, last_to_hear: bool
     ) -> None:
+        """It is the `last_to_hear` if no callback runs after `batch_ends`."""
         capture.prepare()
         self._capture, self.model, self.mode, self._backend = capture, model, mode, backend
         self._outer = here.listener, here.deaf
@@ -36,6 +39,8 @@ class Fitting:
         self._prefix = "val_" if validating else ""
         self._single = single
         self._starts_training = mode == TRAIN
+        # Asked now, because `fit` gives the model a new history before its first batch.
+        self._trained_here = bool(getattr(getattr(model, "history", None), "history", None))
         self._at_once = 1 if single or mode == PREDICT else getattr(model, "steps_per_execution", 1)
         self._left = 0  # Of the batches in this execution.
         looped = self._at_once > 1 and backend != "torch"
@@ -44,7 +49,11 @@ class Fitting:
         self._may_postpone = self._at_once == 1 and not single and mode != PREDICT
         self._offered: Packing | None = None  # The last that was taken at once.
         self._steady: Packing | None = None  # That, once it has made an ordinary step.
-        self._postponed: tuple[Packing, Sequence[Any]] | None = None
+        self._postponed: tuple[Unpacker, Sequence[Any]] | None = None
+        self._may_streak = last_to_hear
+        self._streak: Streak | None = None
+        self._form: list[Any] = []  # Of its steps: their digest, and the names in their logs.
+        self._awaits_batch = False  # It has begun a step that Keras has not.
         self._stamps: list[tuple[int, int, int]] = []
         self._epoch_ended = 0
         self._mean = 0.0, 0.0  # The total and count of Keras's running loss, where no notes come.
@@ -60,23 +69,38 @@ class Fitting:
             capture.describe(model.optimizer)
 
     def batch_begins(self, batch: int = 0) -> None:
-        self._batch, self._left = batch, self._at_once
-        self._in_context(self._begin)
+        self._batch, self._left, self._awaits_batch = batch, self._at_once, False
+        if self._streak is None:
+            self._in_context(self._begin)
 
     def batch_runs(self) -> None:
         self._running, here.deaf = True, False
 
     def batch_ran(self, logs: Any) -> None:
         self._running, here.deaf = False, True
-        if self._postponed is not None and self._sheet is not None and logs.__class__ is dict:
-            step = self._sheet.step
-            step.postponed = partial(safely, _file_later, self._sheet, *self._postponed, logs.copy())
-            step.has_values, self._sheet, self._postponed = True, None, None
-        else:
+        sheet, postponed = self._sheet, self._postponed
+        if postponed is None or sheet is None or logs.__class__ is not dict:
+            self._streak = None
             self._catch_up()
             self._in_context(self._file, logs)
+            return
+        (unpacker, values), self._postponed = postponed, None
+        form = [unpacker, *logs]
+        if self._streak is None or form != self._form:
+            self._streak, self._form = self._new_streak(unpacker, logs), form
+        if self._streak is not None:
+            self._streak.values = (*values, *logs.values())
+        else:
+            sheet.step.postponed = partial(safely, _file_later, sheet, unpacker, values, logs.copy())
+            sheet.step.has_values, self._sheet = True, None
 
     def batch_ends(self) -> None:
+        """In a streak the next step begins at once, with this one's sheet, which is still blank."""
+        if self._streak is not None:
+            if self._streak.turn():
+                self._awaits_batch = True
+                return
+            self._streak = self._sheet = None
         if self._sheet is None:
             self._in_context(self._driver.end)
 
@@ -92,7 +116,7 @@ class Fitting:
     def close(self, error: BaseException | None = None) -> None:
         try:
             self._catch_up()
-            if error is None:
+            if error is None or self._awaits_batch:
                 self._drop()
             self._in_context(self._driver.close, error)
         finally:
@@ -125,21 +149,31 @@ class Fitting:
     def take_turn(self, notes: Sequence[Note]) -> None:
         self.take(notes)
 
-    def postpone(self, packing: Packing, scalars: Sequence[Any]) -> bool:
+    def postponer(self, packing: Packing) -> Postpone | None:
         """A step leaves the caches cold. Reading many steps' notes together costs a fraction as much."""
         sheet = self._sheet
         if packing is not self._steady:
             self._offered = packing
-            return False
+            return None
         if sheet is None or sheet.batches or sheet.step.due or self._postponed or self._borrowed is not None:
-            return False
-        self._postponed = packing, scalars
-        return True
+            return None
+        return self._postpone
+
+    def _postpone(self, unpacker: Unpacker, scalars: Sequence[Any]) -> None:
+        self._postponed = unpacker, scalars
+
+    def _new_streak(self, unpacker: Unpacker, logs: Mapping[str, Any]) -> Streak | None:
+        if self._streak is not None or not self._may_streak or not isinstance(unpacker, Digest):
+            return None
+        if not all(map(private.is_eager_number, logs.values())):
+            return None
+        read = partial(_read_streak, self._capture, self.mode, unpacker, list(logs))
+        return self._driver.streak(read, 1 + len(logs))
 
     def _catch_up(self) -> None:
         if self._postponed is not None:
-            (packing, scalars), self._postponed = self._postponed, None
-            self.take(packing.unpack(scalars, tensors=False))
+            (unpacker, scalars), self._postponed = self._postponed, None
+            self.take(unpacker.unpack(scalars, tensors=False))
 
     def _next_batch(self) -> None:
         """Under `steps_per_execution`, Keras calls no callback between these."""
@@ -170,7 +204,7 @@ class Fitting:
         self._driver.end()
         lane = self._capture.run.recorder.lane(self.mode)
         is_first, self._starts_training = self._starts_training, False
-        if is_first and not (self._single and lane.upcoming):
+        if is_first and not self._trained_here and not (self._single and lane.upcoming):
             # No sooner: a callback may restore the optimizer as training begins.
             self._driver.resume_at(TRAIN, _restored_updates(self.model))
         if not self._running and lane.due(lane.upcoming):
@@ -212,7 +246,9 @@ class Fitting:
         for name, value in values.items():
             step.observe(name, value)
         if self._may_postpone and self._offered is not None:
-            self._steady = self._offered if sheet.is_ordinary and only_numbers else None
+            self._steady = (
+                self._offered if sheet.is_ordinary and only_numbers and BATCH_SIZE not in logs else None
+            )
         if step.due:
             named = {self._prefix + name: value for name, value in values.items()}
             named |= {"batch": self._batch} if self.mode == TRAIN and not self._single else {}
@@ -239,14 +275,12 @@ class Fitting:
     def _drop(self) -> None:
         """What is open turned out to be no step."""
         if self._sheet is not None:
-            self._sheet = None
+            self._sheet = self._streak = None
             self._in_context(self._driver.end, counts=False)
 
 
 def _restored_updates(model: Any) -> int:
-    """Those of an earlier process. A model that has a history was trained in this one."""
-    if getattr(model, "history", None) is not None:
-        return 0
+    """Those of an earlier process."""
     optimizer = getattr(model, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     seen = arrays.readable(private.batches_seen(optimizer))
@@ -254,20 +288,47 @@ def _restored_updates(model: Any) -> int:
     return 0 if seen is None else int(arrays.number(seen)) // micro_batches
 
 
-def _file_later(sheet: Sheet, packing: Packing, scalars: Sequence[Any], logs: Mapping[str, Any]) -> None:
-    sheet.take(packing.unpack(scalars, tensors=False))
+def _file_later(sheet: Sheet, unpacker: Unpacker, scalars: Sequence[Any], logs: Mapping[str, Any]) -> None:
+    sheet.take(unpacker.unpack(scalars, tensors=False))
     sheet.file()
-    for name, value in _numbers(logs).items():
-        if name != LOSS:
-            sheet.step.observe(name, value)
+    for name, value in _numbers(logs, but=LOSS).items():
+        sheet.step.observe(name, value)
 
 
-def _numbers(logs: Mapping[str, Any]) -> dict[str, float]:
+def _read_streak(
+    capture: Capture,
+    mode: str,
+    digest: Digest,
+    logged: list[str],
+    steps: Sequence[int],
+    columns: list[list[Any]],
+) -> dict[str, list[float]]:
+    """The first column has the digests' vectors, and the others what was `logged`."""
+    vectors = np.array(list(map(private.on_host, columns[0])))
+    for row in np.flatnonzero(~np.isfinite(vectors).all(axis=1)).tolist():
+        step = Step(0)
+        step.mode, step.number = mode, steps[row]
+        sheet = Sheet(capture, step)
+        sheet.take(digest.unpack([vectors[row]]))
+        sheet.file()
+        for kind, data in step.notes:
+            capture.run.recorder.note(kind, data, mode, step.number)
+    found = {
+        str(name): list(map(float, map(private.on_host, column)))
+        for name, column in zip(logged, columns[1:], strict=True)
+        if name != LOSS
+    }
+    return found | dict(zip(digest.names, vectors.T[: len(digest.names)].tolist(), strict=True))
+
+
+def _numbers(logs: Mapping[str, Any], but: str | None = None) -> dict[str, float]:
     found: dict[str, float] = {}
     for name, logged in logs.items():
+        if name == but:
+            continue
         value = private.on_host(logged)
         if isinstance(value, Mapping):
-            found |= _numbers(value)
+            found |= _numbers(value, but)
         elif isinstance(value, int | float) or getattr(value, "shape", None) == ():
             try:
                 found[str(name)] = arrays.number(value)

@@ -75,6 +75,13 @@ class Note(NamedTuple):
         return self.about if self.kind is Kind.BACKWARD else ()
 
 
+class Unpacker(Protocol):
+    def unpack(self, values: Sequence[Any], /, tensors: bool) -> list[Note]: ...
+
+
+Postpone = Callable[[Unpacker, Sequence[Any]], None]
+
+
 class Listener(Protocol):
     @property
     def wants_tensors(self) -> bool: ...
@@ -85,8 +92,8 @@ class Listener(Protocol):
     def take(self, notes: Sequence[Note], more: bool = False) -> None:
         """With `more`, they come from within compiled code that goes on running."""
 
-    def postpone(self, packing: Packing, scalars: Sequence[Any]) -> bool:
-        """These never change, so they may be unpacked later. False asks for `take` instead."""
+    def postponer(self, packing: Packing) -> Postpone | None:
+        """What takes the next call's scalars, to unpack them later or never. None asks for `take` instead."""
 
     def take_turn(self, notes: Sequence[Note]) -> None:
         """They end one turn of a compiled loop."""

@@ -13,6 +13,13 @@ def on_host(tensor: Any) -> Any:
     return tensor if view is None else view(tensor)
 
 
+def is_eager_number(value: Any) -> bool:
+    """Whether it is one of TensorFlow's, which never change."""
+    if not hasattr(type(value), "_numpy") or value.shape.rank:
+        return False
+    return bool(value.dtype.is_floating or value.dtype.is_integer)
+
+
 def view_on_cpu(tensor: Any) -> Any:
     """None unless it is an eager TensorFlow tensor that is there already."""
     return tensor._numpy() if hasattr(type(tensor), "_numpy") and "CPU" in tensor.backing_device else None

@@ -17,8 +17,8 @@ import tensorflow as tf
 from otel_ml._faults import warn_once
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.keras import notes
-from otel_ml.adapters.keras.notes import PROBES, Board, Kind, Listener, Note, Packing, Relay, safely
-from otel_ml.adapters.tensorflow import private
+from otel_ml.adapters.keras.notes import PROBES, Board, Kind, Listener, Note, Packing, Postpone, Relay, safely
+from otel_ml.adapters.tensorflow import lean, private
 from otel_ml.adapters.tensorflow.retraces import Retraces
 from otel_ml.telemetry.stamps import DATA, now
 
@@ -41,6 +41,9 @@ class _Trace:
     first_output = 0
     scalars: slice | None = None  # Of the outputs, if every note comes by them.
     sealed: bool = False  # It trains, but its outputs had to stay as they were.
+    ordinary_calls = 0
+    lean_after: int | None = lean.SOON
+    shortcut: lean.Lean | None = None
 
 
 class _Here(threading.local):
@@ -113,7 +116,7 @@ def _trace_of(graph: Any) -> _Trace:
 
 
 def _call(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    before, _here.called = _here.called, not tf.config.functions_run_eagerly()
+    before, _here.called = _here.called, True
     try:
         return original(*args, **kwargs)
     finally:
@@ -124,7 +127,8 @@ def _call(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _trace(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    called, within = _here.called, _here.within_call
+    in_call, within = _here.called, _here.within_call
+    called = in_call and not tf.config.functions_run_eagerly()
     outer = tf.compat.v1.get_default_graph()
     if called and retraces is not None and _here.traced is None and tf.executing_eagerly():
         _here.traced = safely(retraces.trace_begins)
@@ -136,7 +140,7 @@ def _trace(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     try:
         graph = original(*args, **kwargs)
     finally:
-        _here.called, _here.within_call = called, within
+        _here.called, _here.within_call = in_call, within
     if (trace := getattr(graph, _TRACE, None)) is not None:
         safely(_finish, graph, trace, called)
         if is_body and (trace.relays or private.is_control_flow(graph)):
@@ -233,10 +237,20 @@ def _run(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any
         return original(function, *args, **kwargs)
     eager = tf.executing_eagerly()
     listener = notes.listener() if eager else None
+    postpone = None
     if listener is not None:
-        safely(listener.expect, trace.expected, trace.loops)
-        if trace.sealed:
-            _say_sealed()
+        if trace.scalars is not None and trace.packing is not None:
+            postpone = listener.postponer(trace.packing)
+        if postpone is None:
+            safely(listener.expect, trace.expected, trace.loops)
+            if trace.sealed:
+                _say_sealed()
+        elif (
+            shortcut := trace.shortcut or safely(_shortcut, trace, function)
+        ) and not private.may_be_taped():
+            result, values = shortcut(*args, **kwargs)
+            postpone(shortcut.digest, values)
+            return result
     before = _here.outputs, Relay.listener
     _here.outputs = ()
     if trace.relays and eager:
@@ -253,15 +267,28 @@ def _run(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any
         if trace.relays and eager:
             Relay.listener = before[1]
     if listener is not None:
-        safely(_tell, listener, trace, outputs)
+        safely(_tell, listener, trace, outputs, postpone)
     elif not eager and not is_left_alone():
         safely(_nest, trace, outputs)
     return result
 
 
-def _tell(listener: Listener, trace: _Trace, outputs: Sequence[Any]) -> None:
-    packing, scalars = trace.packing, trace.scalars
-    if packing is None or scalars is None or not listener.postpone(packing, outputs[scalars]):
+def _shortcut(trace: _Trace, function: Any) -> lean.Lean | None:
+    """Counts an ordinary call, and makes the lean function when its time has come."""
+    trace.ordinary_calls += 1
+    if trace.lean_after is not None and trace.ordinary_calls > trace.lean_after and trace.packing is not None:
+        trace.lean_after = None  # Should the rest fail.
+        if (wait := lean.steps_before(function)) is not None and trace.ordinary_calls > wait:
+            trace.shortcut = lean.make(function, trace.packing, trace.first_output)
+        else:
+            trace.lean_after = wait
+    return trace.shortcut
+
+
+def _tell(listener: Listener, trace: _Trace, outputs: Sequence[Any], postpone: Postpone | None) -> None:
+    if postpone is not None and trace.packing is not None and trace.scalars is not None:
+        postpone(trace.packing, outputs[trace.scalars])
+    else:
         listener.take(_notes_in(trace, outputs, listener.wants_tensors))
 
 

@@ -21,6 +21,8 @@ FunctionType = _find("eager.polymorphic_function.concrete_function", "function_t
 Iterator = _find("data.ops.iterator_ops", "OwnedIterator")
 is_saving = _find("saved_model.save_context", "in_save_context")
 is_in_xla = _find("ops.control_flow_util", "GraphOrParentsInXlaContext")
+may_be_taped = _find("eager.record", "could_possibly_record")
+_from_graph = _find("eager.polymorphic_function.atomic_function", "from_func_graph")
 _summaries = _find("ops.summary_ops_v2", "_summary_state")
 
 
@@ -35,6 +37,29 @@ def add_outputs(function_type: Any, specs: list[Any]) -> bool:
     wanted = [*function_type.flat_outputs, *specs]
     function_type._cached_flat_outputs = wanted
     return len(function_type.flat_outputs) == len(wanted)
+
+
+def can_copy(function: Any) -> bool:
+    """False also if it is for XLA."""
+    attributes = getattr(function, "_attrs", None)
+    if attributes is None or None in (may_be_taped, _from_graph) or not hasattr(function.graph, "_functions"):
+        return False
+    return not getattr(attributes.get("_XlaMustCompile"), "b", False)
+
+
+def with_outputs(function: Any, kept: int, further: Any, spec: Any) -> Any:
+    """Another function of the same graph, with its first outputs and one more. Call its `call_flat`."""
+    graph, function_type = function.graph, FunctionType([])
+    function_type._cached_flat_outputs = [*function.function_type.flat_outputs[:kept], spec]
+    before, graph.outputs = graph.outputs, [*graph.outputs[:kept], further]
+    try:
+        return _from_graph(function.name + b"_lean", graph, function._attrs, function_type)
+    finally:
+        graph.outputs = before
+
+
+def graphs_called_by(graph: Any) -> list[Any]:
+    return [each.graph for each in graph._functions.values()]
 
 
 def is_control_flow(graph: Any) -> bool:

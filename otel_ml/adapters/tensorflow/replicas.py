@@ -28,8 +28,8 @@ class Replicas:
 
     take_turn = take
 
-    def postpone(self, packing: Packing, scalars: Sequence[object]) -> bool:
-        return False
+    def postponer(self, packing: Packing) -> None:
+        return None
 
     def fail(self, error: BaseException) -> None:
         self._in_context(self._listener.fail, error)

@@ -132,8 +132,8 @@ class TapeLoop:
         elif Kind.MODEL in kinds and not self.tapes:
             self._model_called()
 
-    def postpone(self, packing: Packing, scalars: Sequence[Any]) -> bool:
-        return False  # The notes say where its steps end.
+    def postponer(self, packing: Packing) -> None:
+        return None  # The notes say where its steps end.
 
     def take_turn(self, notes: Sequence[Note]) -> None:
         self._in_context(self._turn, notes)

@@ -30,52 +30,65 @@ class XGBoostAdapter(Adapter):
 
     def instrument(self) -> None:
         if (container := private.container_class()) is not None:
-            self._wrap(container, "before_training", self._before_training)
+            self._wrap(container, "before_training", self._inserting)
             for name in ("before_iteration", "after_iteration"):
-                self._wrap(container, name, self._run_callbacks)
-        self._wrap(xgboost.Booster, "update", self._boost)
-        self._wrap(xgboost.Booster, "boost", self._boost)
-        self._wrap(xgboost.Booster, "eval_set", functools.partial(self._timed, "evaluate"))
-        self._wrap(xgboost.Booster, "save_model", functools.partial(self._timed, "checkpoint"))
+                self._wrap(container, name, self._hearing_errors)
+        self._wrap(xgboost.Booster, "update", self._boosting)
+        self._wrap(xgboost.Booster, "boost", self._boosting)
+        self._wrap(xgboost.Booster, "eval_set", functools.partial(self._timing, "evaluate"))
+        self._wrap(xgboost.Booster, "save_model", functools.partial(self._timing, "checkpoint"))
 
     def watch(self, model: Any, name: str | None) -> bool:
         """There is nothing to find: every training is recorded, and no tensor's name has the model's."""
         return isinstance(model, (xgboost.Booster, getattr(xgboost, "XGBModel", ())))
 
-    def _wrap(self, owner: type, name: str, around: Method) -> None:
-        original, patches = getattr(owner, name, None), self.patches
-        if original is None:
+    def _wrap(self, owner: type, name: str, make: Callable[[Method], Method]) -> None:
+        """Each wrapper is one frame: it runs just after XGBoost has emptied the caches."""
+        if (original := getattr(owner, name, None)) is None:
             self.missing(f"{owner.__name__}.{name}", "its time is counted as other")
-            return
+        else:
+            self.patches.replace(owner, name, functools.wraps(original)(make(original)))
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs) if patches.active else original(*args, **kwargs)
-
-        patches.replace(owner, name, wrapper)
-
-    def _before_training(self, original: Method, container: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._inserts = _contained(private.put_first, CALLBACK, container)
-        return original(container, *args, **kwargs)
-
-    def _run_callbacks(self, original: Method, container: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
+    def _inserting(self, original: Method) -> Method:
+        def before_training(container: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self.patches.active:
+                self._inserts = _contained(private.put_first, CALLBACK, container)
             return original(container, *args, **kwargs)
-        except BaseException as error:
-            _contained(self.rounds.fail, args[0] if args else kwargs.get("model"), error)
-            raise
 
-    def _boost(self, original: Method, booster: Any, /, *args: Any, **kwargs: Any) -> Any:
-        alone = None if self.rounds.training else _contained(self._begin_alone, booster, args, kwargs)
-        try:
-            result = self._timed("boost", original, booster, *args, **kwargs)
-        except BaseException as error:
-            _contained(self.rounds.fail, booster, error)
-            raise
-        if alone is not None:
-            _contained(alone.round_is_evaluated)
-            _contained(alone.finish)
-        return result
+        return before_training
+
+    def _hearing_errors(self, original: Method) -> Method:
+        def run_callbacks(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                if self.patches.active:
+                    _contained(self.rounds.fail, args[1] if len(args) > 1 else kwargs.get("model"), error)
+                raise
+
+        return run_callbacks
+
+    def _boosting(self, original: Method) -> Method:
+        patches, thread, boosting = self.patches, self.rounds.thread, phase("boost")
+
+        def boost(booster: Any, /, *args: Any, **kwargs: Any) -> Any:
+            training, alone = thread.training, None
+            if patches.active and (training is None or training.closed):
+                training = alone = _contained(self._begin_alone, booster, args, kwargs)
+            if training is None or not patches.active:
+                return original(booster, *args, **kwargs)
+            try:
+                with boosting:
+                    result = original(booster, *args, **kwargs)
+            except BaseException as error:
+                _contained(self.rounds.fail, booster, error)
+                raise
+            if alone is not None:
+                _contained(alone.round_is_evaluated)
+                _contained(alone.finish)
+            return result
+
+        return boost
 
     def _begin_alone(self, booster: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Training | None:
         given = dict(zip(("dtrain", "iteration"), args, strict=False)) | kwargs
@@ -89,11 +102,16 @@ class XGBoostAdapter(Adapter):
             )
         return self.rounds.begins_by_hand(booster, data, number if isinstance(number, int) else 0)
 
-    def _timed(self, name: str, original: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if self.rounds.training is None:
-            return original(*args, **kwargs)
-        with phase(name):
-            return original(*args, **kwargs)
+    def _timing(self, name: str, original: Method) -> Method:
+        patches, thread, marker = self.patches, self.rounds.thread, phase(name)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            if (training := thread.training) is None or training.closed or not patches.active:
+                return original(*args, **kwargs)
+            with marker:
+                return original(*args, **kwargs)
+
+        return timed
 
 
 def _contained(action: Callable[..., Any], *args: Any) -> Any:

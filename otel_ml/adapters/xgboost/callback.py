@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from xgboost.callback import TrainingCallback
 
 from otel_ml._faults import contain
 from otel_ml.adapters import base
-
-if TYPE_CHECKING:
-    from otel_ml.adapters.xgboost.metrics import History
-    from otel_ml.adapters.xgboost.rounds import Rounds
+from otel_ml.adapters.xgboost.metrics import History
+from otel_ml.adapters.xgboost.rounds import Rounds
 
 
 class Callback(TrainingCallback):
     """It holds nothing, so it serves any number of trainings, threads and runs."""
 
     def before_iteration(self, model: Any, epoch: int, evals_log: History) -> bool:
-        _tell(lambda rounds: rounds.begins(model, evals_log))
+        _tell(Rounds.begins, model, evals_log)
         return False
 
     def after_iteration(self, model: Any, epoch: int, evals_log: History) -> bool:
-        _tell(lambda rounds: rounds.is_evaluated(model))
+        _tell(Rounds.is_evaluated, model)
         return False
 
     def after_training(self, model: Any) -> Any:
-        _tell(lambda rounds: rounds.are_over())
+        _tell(Rounds.are_over)
         return model
 
     def __deepcopy__(self, memo: object) -> Callback:
@@ -41,10 +39,11 @@ class Callback(TrainingCallback):
         return TrainingCallback, ()
 
 
-def _tell(event: Callable[[Rounds], None]) -> None:
-    if (adapter := base.at_work.get("xgboost")) is not None:
+def _tell(event: Callable[..., None], *arguments: Any) -> None:
+    adapter: Any = base.at_work.get("xgboost")
+    if adapter is not None:
         try:
-            event(cast(Any, adapter).rounds)
+            event(adapter.rounds, *arguments)
         except Exception as error:
             contain(error, "recording a boosting round")
 

@@ -13,20 +13,26 @@ from otel_ml.adapters.xgboost.metrics import History
 from otel_ml.adapters.xgboost.training import Training
 
 
+class _Thread(threading.local):
+    training: Training | None = None  # The latest, which may have closed.
+
+
 class Rounds:
     """A training inside another, such as in its objective or a callback, is only part of the outer round."""
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter, self._run = adapter, adapter.run
-        self._thread = threading.local()
+        self.thread = _Thread()
         self._described = False
 
     @property
     def training(self) -> Training | None:
-        training: Training | None = getattr(self._thread, "training", None)
+        training = self.thread.training
         return None if training is None or training.closed else training
 
     def begins(self, model: Any, history: History) -> None:
+        if (training := self.thread.training) is not None and training.goes_on(model):
+            return
         training = self.training
         if training is None or not training.is_of(model):
             loops = private.loops()
@@ -50,6 +56,8 @@ class Rounds:
         return training
 
     def is_evaluated(self, model: Any) -> None:
+        if (training := self.thread.training) is not None and training.takes_scores(model):
+            return
         if (training := self.training) is not None and training.is_of(model):
             training.round_is_evaluated()
 
@@ -65,7 +73,7 @@ class Rounds:
     def _start(self, model: Any, call: private.Call, first: int) -> Training:
         if not self._described:
             self._describe(call)
-        training = self._thread.training = Training(self._run, model, call, first)
+        training = self.thread.training = Training(self._run, model, call, first)
         return training
 
     def _describe(self, call: private.Call) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from otel_ml.adapters.driving import Driver
@@ -13,6 +14,7 @@ from otel_ml.adapters.xgboost.capture import capture
 from otel_ml.adapters.xgboost.inspection import Inspection, Subject
 from otel_ml.recording.lane import RUN
 from otel_ml.recording.run import Run
+from otel_ml.recording.streaks import Streak
 from otel_ml.store.notes import IMPORTANCE, TRAINING
 from otel_ml.telemetry.step import BATCH_SIZE, LOSS, TRAIN, Step
 
@@ -33,6 +35,8 @@ class Training:
         # Inside a step of the user's, all the rounds are one step, and only the last is recorded.
         self._outer = step if (step := run.current()) is not None and step.mode == TRAIN else None
         self._outer_waits = False
+        self._names: tuple[str, ...] | None = None  # Of the scores that were last recorded.
+        self._streak: Streak | None = None
         self._driver = Driver(run, exclusive=True)
         if self._outer is None:
             self._driver.resume_at(TRAIN, first)
@@ -45,9 +49,31 @@ class Training:
         own = self._model()
         return model is own or any(model is booster for booster, _ in private.folds(own) or ())
 
+    def goes_on(self, model: Any) -> bool:
+        """Begins the next round, if it is of this model and as ordinary as the last."""
+        streak = self._streak
+        if streak is None or model is not self._model() or not streak.turn():
+            return False
+        self._under_way = True
+        return True
+
+    def takes_scores(self, model: Any) -> bool:
+        """Likewise, for a round that has been evaluated."""
+        streak = self._streak
+        if streak is None or model is not self._model() or streak.step.due:
+            return False
+        scores = [values[-1] for of_data in self._history.values() for values in of_data.values()]
+        if len(scores) != streak.width:
+            return False
+        streak.values, self._under_way, self._rounds = scores, False, self._rounds + 1
+        return True
+
     def round_begins(self, history: metrics.History) -> None:
-        self._history, self._under_way = history, True
+        self._history, self._under_way, self._streak = history, True, None
         self._driver.begin(TRAIN)
+        if self._names is not None and self._outer is None:
+            read = partial(_scalars, self._names, self._training_set, self._rows)
+            self._streak = self._driver.streak(read, len(self._names))
 
     def round_is_evaluated(self) -> None:
         self._under_way, self._rounds = False, self._rounds + 1
@@ -77,7 +103,7 @@ class Training:
             self.close()
 
     def close(self, error: BaseException | None = None) -> None:
-        self.closed, self._call, self._history = True, private.Call(), {}
+        self.closed, self._call, self._history, self._streak = True, private.Call(), {}, None
         self._when_dropped.detach()
         self._driver.close(error)
 
@@ -87,12 +113,9 @@ class Training:
         if self._rounds == 1 and step.number and self._outer is None:
             step.note(TRAINING, resumed=False)
         scores = metrics.latest(self._history)
-        for name, score in scores.items():
-            step.observe(name, score)
-        if (loss := metrics.main_loss(tuple(scores), self._training_set)) is not None:
-            step.observe(LOSS, scores[loss])
-        if self._rows is not None:
-            step.observe(BATCH_SIZE, self._rows)
+        self._names, columns = tuple(scores), [[score] for score in scores.values()]
+        for name, (value,) in _scalars(self._names, self._training_set, self._rows, [0], columns).items():
+            step.observe(name, value)
         if step.due:
             capture(self._run.recorder, step, scores, self._inspection())
             if RUN in step.due:
@@ -118,3 +141,19 @@ class Training:
             return None
         given: Mapping[str, Any] = self._run.recorder.options.settings.hyperparameters
         return Inspection(subjects, {**call.parameters, **given})
+
+
+def _scalars(
+    names: tuple[str, ...],
+    training_set: str | None,
+    rows: int | None,
+    rounds: Sequence[int],
+    scores: list[list[Any]],
+) -> dict[str, list[float]]:
+    """A column for each."""
+    found = {name: list(map(float, column)) for name, column in zip(names, scores, strict=True)}
+    if (loss := metrics.main_loss(names, training_set)) is not None:
+        found[LOSS] = found[loss]
+    if rows is not None:
+        found[BATCH_SIZE] = [float(rows)] * len(rounds)
+    return found

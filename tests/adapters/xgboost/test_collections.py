@@ -23,12 +23,14 @@ def value(recorded, name, step):
 
 @pytest.fixture
 def asked(monkeypatch):
-    """What the booster is asked, and after which round."""
+    """What the booster is asked, and after which round, but for the gains that diagnosis needs."""
     calls = []
     for name in COSTLY:
 
         def spy(booster, *args, name=name, original=getattr(xgboost.Booster, name), **kwargs):  # noqa: B008
-            calls.append(("shap" if kwargs.get("pred_contribs") else name, booster.num_boosted_rounds() - 1))
+            if kwargs.get("importance_type") != "total_gain":
+                asked_for = "shap" if kwargs.get("pred_contribs") else name
+                calls.append((asked_for, booster.num_boosted_rounds() - 1))
             return original(booster, *args, **kwargs)
 
         monkeypatch.setattr(xgboost.Booster, name, spy)
@@ -204,7 +206,8 @@ def test_sparse_data_and_survival_bounds(record, warnings_said):
         xgboost.train({"objective": "survival:aft"}, data, 1, evals=[(data, "train")], verbose_eval=False)
     assert value(recorded, "predictions", 0).shape == (120,)
     assert recorded.run.tensor_names(collection="losses") == ["train-aft-nloglik"]
-    assert "labels" not in recorded.run.tensor_names() and not warnings_said()
+    assert "labels" not in recorded.run.tensor_names()
+    assert not [each for each in warnings_said() if "feature_dominance" not in each]
 
 
 def test_what_a_model_cannot_tell_is_left_out_with_one_warning(record, warnings_said):
