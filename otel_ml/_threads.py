@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Callable
+from functools import cache
 
 from otel_ml import _cost
 
@@ -23,7 +24,11 @@ class Background(threading.Thread):
             super().run()
             return
         if hasattr(signal, "pthread_sigmask"):
-            crashes = {getattr(signal, name) for name in _OF_A_CRASH}
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - crashes)
+            signal.pthread_sigmask(signal.SIG_BLOCK, _blocked())
         with _cost.own_thread():
             super().run()
+
+
+@cache
+def _blocked() -> set[int]:
+    return set(signal.valid_signals()) - {getattr(signal, name) for name in _OF_A_CRASH}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -156,8 +157,8 @@ def _add(parts: list[Buckets]) -> Buckets:
     offset = min(part.offset for part in parts)
     counts = [0] * (max(part.offset + len(part.bucket_counts) for part in parts) - offset)
     for part in parts:
-        for index, count in enumerate(part.bucket_counts, part.offset - offset):
-            counts[index] += count
+        shared = slice(part.offset - offset, part.offset - offset + len(part.bucket_counts))
+        counts[shared] = map(operator.add, counts[shared], part.bucket_counts)
     return Buckets(offset, tuple(counts))
 
 
