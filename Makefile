@@ -3,14 +3,15 @@ PYTHON ?= python3
 INSTALL := $(PYTHON) requirements/install.py
 BIN := .venv/bin
 DEMO := otel-ml-runs/demo
-BENCHMARKS := summarize marking markers saving reading soak volume overhead keras_overhead xgboost_overhead \
+BENCHMARKS := summarize marking markers dumping saving reading soak volume startup keras_overhead xgboost_overhead \
 	reporting comparing components pipelines many_tensors checking evidence showing sizing
 FLOOR_TESTS := $(addprefix tests/,backends cli collections_ diagnosis exporters recording settings store telemetry)
 
 # The set-up is redone when one of these changes.
 SET_UP := $(wildcard requirements/*.* otel_ml/*/*.c otel_ml/*/*.h) pyproject.toml hatch_build.py otel_ml_startup.pth
 
-.PHONY: demo test test-all test-floor test-estimator test-mxnet test-deeppavlov lint tools optional-tools backends bench
+.PHONY: demo test test-all test-floor test-estimator test-mxnet test-deeppavlov lint tools optional-tools backends \
+	bench bench-peers bench-gpu
 .NOTPARALLEL:
 
 demo: .venv/demo.stamp
@@ -41,6 +42,14 @@ bench: .venv/dev.stamp .venv-estimator/own.stamp .venv-mxnet/own.stamp .venv-dee
 	.venv-deeppavlov/bin/python benchmarks/pipelines.py deeppavlov
 	runs=$$(mktemp -d) && trap 'rm -r "$$runs"' EXIT && \
 		for action in record score; do $(BIN)/python -m benchmarks.accuracy $$action held-out "$$runs" || exit; done
+
+# otel-ml beside its peers, which it installs in .venv-peers. About half an hour.
+bench-peers: .venv/dev.stamp tools
+	$(BIN)/python benchmarks/overhead.py --plot docs/images/overhead.png
+
+# The GPU checks and benchmark. It installs nothing: it uses .venv if that has been set up, or else $(PYTHON).
+bench-gpu:
+	$(if $(wildcard .venv/dev.stamp),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
 
 # Jaeger, Prometheus and a Collector on loopback, until Ctrl-C.
 backends:

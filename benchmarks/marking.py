@@ -11,7 +11,7 @@ from stock_spans import stock_provider
 
 import otel_ml
 
-ROUNDS, OUR_STEPS, STOCK_STEPS = 7, 200_000, 3000
+ROUNDS, OUR_STEPS, STOCK_STEPS = 7, 100_000, 2000
 
 
 def ours(steps):
@@ -59,11 +59,11 @@ def stock(steps):
 
 def main():
     recorded(1), stock(1)  # Imports are no part of a step.
-    rounds = [(stock(STOCK_STEPS), recorded(OUR_STEPS), before_init(OUR_STEPS)) for _ in range(ROUNDS)]
+    rounds = [(stock(STOCK_STEPS), recorded(OUR_STEPS), before_init(STOCK_STEPS)) for _ in range(ROUNDS)]
     spans, on, off = (statistics.median(column) * 1e6 for column in zip(*rounds, strict=True))
     print(f"{'a step with four phases':36}{'µs':>8}")
     print(f"{'five stock SDK spans':36}{spans:8.1f}")
-    print(f"{'otel-ml (target 1/30)':36}{on:8.1f}  1/{spans / on:.0f}")
+    print(f"{'otel-ml (target 1/60)':36}{on:8.1f}  1/{spans / on:.0f}")
     print(f"{'otel-ml before init':36}{off:8.1f}")
 
 

@@ -131,7 +131,8 @@ def _merged(of_rows: Iterable[tuple[str, Series]], found: dict[str, Series]) -> 
     """In the order of their steps. What was saved after a step comes after the step's own."""
     for name, series in of_rows:
         if name in found:
-            numbers, values = map(np.concatenate, zip(series, found[name], strict=True))
+            numbers = np.concatenate((series[0], found[name][0]))
+            values = np.concatenate((series[1], found[name][1]))
             order = numbers.argsort(kind="stable")
             series = numbers[order], values[order]
         found[name] = series

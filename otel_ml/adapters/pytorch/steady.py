@@ -78,7 +78,7 @@ class Steady:
         self._nesting = vars(context.nesting)  # This thread's, without the cost of finding it.
         self._root, self._model, self._probe = root, root.module, root.probes[-1]
         self._source: Any = step.source
-        self._optimizer = weakref.ref(optimizer)
+        self._optimizer: Callable[[], Any] = weakref.ref(optimizer)
         self._lane, self._limit = loop.recorder.lane(TRAIN), min(loop.quiet_rounds(step), _MOST_ROUNDS)
         self._is_counted = False  # The loader has said all that the model's input could.
         self._shape: object = None  # Of the model's last input, if that was one tensor,
@@ -86,7 +86,7 @@ class Steady:
         self._criterion: Any = None
         # Until the backward pass, to be looked at if that does not come:
         self._inputs: tuple[Arguments, Keywords] | None = None
-        self._losses: list[tuple[Root, object]] = []
+        self._losses: list[tuple[Root, Any]] = []
         self._gradients = 0
         self._tape = Rounds(loop, step, root.version)
         self._deferral = context.run.loops.defer(loop, self._tape.read, self._ended)
@@ -164,7 +164,7 @@ class Steady:
         if self.expects != BACKWARD or len(args) < 2 or args[1] is not None:
             return UNFIT
         try:
-            loss = args[0].tolist() if type(args[0]) is Tensor and args[0].is_cpu else None
+            loss: object = args[0].tolist() if type(args[0]) is Tensor and args[0].is_cpu else None
             version = self._probe()._version
         except (RuntimeError, AttributeError):  # It has no values, as under `vmap`.
             return UNFIT
@@ -187,9 +187,10 @@ class Steady:
                 unseen(self.leave, failure)
 
     def update(self, original: Call, args: Arguments, kwargs: Keywords) -> Any:
-        if self.expects != OPTIMIZER or args[0] is not self._optimizer():
+        if self.expects != OPTIMIZER or self._optimizer() is not args[0]:
             return UNFIT
-        if type(rate := args[0].param_groups[0].get("lr")) is not float:
+        groups = args[0].param_groups
+        if not groups or type(rate := groups[0].get("lr")) is not float:
             return UNFIT
         self._nesting["updating"], self.expects = True, _A_RETURN
         self._note((OPTIMIZER, now(), rate, 0))

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.marking import Marking
     from otel_ml.adapters.pytorch.steady import Steady
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 # Called with a call's result, or None, and with its error, or None.
 End = Callable[[Any, BaseException | None], None]
 # Called with a call's arguments and keywords. None leaves the call alone.
