@@ -141,6 +141,16 @@ FAULTS = {
         ("not_updating", 0, "b.weight"),
         Worker(tensors=layers(sound, lambda name, step: name != "b.weight")),
     ),
+    "a gradient that is taken and never applied": (
+        ("not_updating", 0, "c.weight"),
+        Worker(
+            tensors=layers(lambda step: {"a.weight": 0.01 + step}),
+            notes=[
+                ("updates", s, {"unchanged": ["c.weight"], "unowned": ["c.weight"]})
+                for s in (2, 10, 100, 200)
+            ],
+        ),
+    ),
     "tiny updates": (
         ("update_ratio", 0, "a.weight"),
         Worker(FLAT, notes=updates(lambda s: {"a.weight": 1e-8})),

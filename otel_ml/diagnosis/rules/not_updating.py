@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -30,6 +31,7 @@ class NotUpdating(BuiltIn):
         self._since: dict[int, int] = {}  # For a step at which a streak began, the look before it.
         self._moved: set[str] = set()
         self._unowned: set[str] = set()
+        self._left_out: Sequence[str] = ()  # Of the latest update.
         self._sizes: dict[str, float] = {}
         self._count = 0
         self._updated_at: int | None = None
@@ -40,7 +42,8 @@ class NotUpdating(BuiltIn):
 
     def on_note(self, note: Note) -> None:
         if note.kind == UPDATES:
-            self._unowned.update(note.data.get("unowned", ()))
+            self._left_out = note.data.get("unowned", ())
+            self._unowned.update(self._left_out)
             self._updated_at = note.step if "unchanged" in note.data else None
 
     def on_tensors(self, tensors: Snapshot) -> None:
@@ -73,6 +76,10 @@ class NotUpdating(BuiltIn):
             lost = 0 < rate * sizes[each] < _LOST * np.hypot(mean, deviation)
             if name in self._unowned or rate == 0 or not (lost or name in self._moved):
                 self._sizes[name] = float(sizes[each])
+        if self._left_out and self._updated_at == tensors.step:
+            # Of a tape's gradients, only those that are applied are summarised.
+            summarised = set(layout.parameters)
+            self._sizes |= {name: math.nan for name in self._left_out if name not in summarised}
         self._streaks.update(tensors.step, self._sizes)
         starts = {self._streaks[name].first for name in self._sizes}
         self._since = {step: self._since.get(step, last.step) for step in starts}
@@ -91,12 +98,13 @@ class NotUpdating(BuiltIn):
             return
         streak = self._streaks[names[0]]
         first, size = self._since[streak.first], self._sizes[names[0]]
-        everything = len(names) >= self._count > 1
+        everything = len(names) >= self._count > 1 and not math.isnan(size)
         who = f"All {len(names):,} parameters" if everything else listed(names)
-        evidence = (
-            f"{who} got gradients but did not change {between(first, streak.last)}. "
-            f"The gradient's typical size is {number(size)} in {names[0]}."
-        )
+        evidence = f"{who} got gradients but did not change {between(first, streak.last)}."
+        numbers: dict[str, float] = {"parameters": len(names)}
+        if not math.isnan(size):
+            evidence += f" The gradient's typical size is {number(size)} in {names[0]}."
+            numbers["gradient"] = size
         if names[0] in self._unowned:
             evidence += f" No optimizer holds {'it' if len(names) == 1 else 'them'}."
             advice = (
@@ -115,4 +123,4 @@ class NotUpdating(BuiltIn):
                 "Check that the optimizer was given this model's parameters, that its step is called, "
                 "and that no group's learning rate is 0. Weights in half precision lose small updates."
             )
-        self.conclude(first, names, evidence, advice, {"parameters": len(names), "gradient": size})
+        self.conclude(first, names, evidence, advice, numbers)
