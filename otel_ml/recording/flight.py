@@ -90,6 +90,8 @@ class FlightRecorder:
         at = at or locate(self._run)
         if at is None or not (at.is_within_a_step or self._recorder.sites.in_loop(stack)):
             return _NOWHERE
+        if at.loop is not None and (work := at.loop.work) is not None:
+            work.left = True
         if at.step is None and (left := self._left_step()) is not None:
             return left.mode, left.number, _failed_phase(left)
         return at.mode, at.number, at.phase

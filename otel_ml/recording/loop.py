@@ -401,6 +401,9 @@ class Loop(Places):
             self._emit_inference(work, amid_training=amid_training)
 
     def _emit_inference(self, work: Pass, *, amid_training: bool) -> None:
+        if work.left and work.learns and not work.error and (self.habits.may_update or self.habits.trained):
+            self._discard(work)  # A signal came before its backward pass.
+            return
         mode = verdicts.inference_mode(work, self.habits, amid_training=amid_training)
         if self._host is not None and not (self._host.mode == TRAIN and work.resting):
             self._emit(work, self._host.mode)

@@ -102,3 +102,10 @@ optimizer ="""
         assert "rank 1 is stalled" in eventually(lambda: culprit.stderr)
     assert waiter.notes("stall", "worker_1")[-1].data["waiting"] is False
     assert waiter.notes("stall", "worker_0")[-1].data["waiting"] is not False
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_forward_pass_that_a_signal_cuts_short_is_no_prediction(start, number):
+    fault = f"signal.raise_signal({int(number)})"
+    program = start(PROGRAM, PLACE="forward", FAULT=fault, **ON).finish(-number)
+    assert program.recorded.counts == {"train": 40} and program.notes("failure")[0].step == 40

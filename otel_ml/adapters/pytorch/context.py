@@ -100,5 +100,7 @@ class Context:
 
     def stamp(self, loop: Loop, work: Pass, code: int, start: int, error: BaseException | None) -> None:
         loop.stamp(work, code, start, now() if self.devices.clock is None else self.start(work))
-        if error is not None and isinstance(error, Exception):
-            work.error = type(error).__name__
+        if error is not None:
+            work.left = True
+            if isinstance(error, Exception):
+                work.error = type(error).__name__
