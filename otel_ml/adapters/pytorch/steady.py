@@ -258,8 +258,11 @@ class Steady:
     def leave(self, failure: type[BaseException] | None) -> None:
         self._deferral.end()
         self._look_at_leftovers()
-        if failure is not None and issubclass(failure, Exception):
-            (self._loop.latest or self._tape.work).error = failure.__name__
+        if failure is not None:
+            work = self._loop.latest or self._tape.work
+            work.left = True
+            if issubclass(failure, Exception):
+                work.error = failure.__name__
 
     def _ended(self) -> None:
         if self._nesting.get("steady") is self:
