@@ -30,5 +30,5 @@ class Background(threading.Thread):
 
 
 @cache
-def _blocked() -> set[int]:
+def _blocked() -> set[signal.Signals]:
     return set(signal.valid_signals()) - {getattr(signal, name) for name in _OF_A_CRASH}

@@ -130,7 +130,7 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, warnings_sa
         list(otel_ml.steps(range(5)))
     (warning,) = warnings_said()
     report = capsys.readouterr().err
-    assert "cannot write" in warning and "could not be delivered" in report and "saved" not in report
+    assert "cannot write" in warning and "not written" in report and "saved" not in report
 
 
 def test_a_block_that_only_joined_the_run_does_not_end_it(record):

@@ -92,7 +92,7 @@ def test_a_bad_backend_costs_one_warning_and_what_was_lost_is_told(tmp_path, rec
     # The exporter would wait far longer than this test does, so exit must not depend on it.
     result = send(tmp_path, receiver, OTEL_ML_OUT_DIR="run", OTEL_EXPORTER_OTLP_TIMEOUT="99")
     assert result.stderr.count("cannot send") == 1
-    assert "could not be delivered" in result.stderr
+    assert " ".join(result.stderr.split()).count("not delivered") == 2  # Spans, and metric points.
     assert "nothing reached OTLP" in result.stderr and "  sent " not in result.stderr
     assert Recorded(tmp_path / "run").counts == {"train": 5}
 

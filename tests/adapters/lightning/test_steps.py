@@ -209,10 +209,10 @@ def test_an_error_marks_its_step_and_lets_go(record, settings, explicit, hook, n
             fitting.fit(type("Failing", (Lit,), {hook: fail})(), loader(2), loader(2))
         with otel_ml.step():
             pass
-    failed = [
-        (span["name"], span["ml.step"]) for span in recorded.spans if span.get("error.type") == "Trouble"
+    failed = [span for span in recorded.spans if span.get("error.type") == "Trouble"]
+    assert [(span["name"], span["ml.step"]) for span in failed if "ml.phase" not in span] == [
+        (f"{name} step", 1)
     ]
-    assert failed == [(f"{name} step", 1)]
     assert recorded.traced() == [0, 1, 2]
 
 
