@@ -31,4 +31,4 @@ class Background(threading.Thread):
 
 @cache
 def _blocked() -> set[signal.Signals]:
-    return set(signal.valid_signals()) - {getattr(signal, name) for name in _OF_A_CRASH}
+    return signal.valid_signals() - {getattr(signal, name) for name in _OF_A_CRASH}
