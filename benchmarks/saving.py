@@ -20,7 +20,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "otel
 PYTHONS = {"smdebug": CACHE / "smdebug" / "bin" / "python", "otel-ml": sys.executable}
 PYTHONS["raw only"] = sys.executable
 COLLECTIONS = ["weights", "gradients", "losses"]
-STEPS, BLOCKS, ROUNDS = 300, 3, 3
+STEPS, BLOCKS, ROUNDS = 200, 3, 3
 
 
 def with_smdebug(folder, model, criterion):
