@@ -84,7 +84,8 @@ def explains(cause: Finding, effect: Finding) -> bool:
     if cause.rule == "not_updating" and effect.rule == "update_ratio":
         return False  # Updates that are merely tiny also leave some weights as they were.
     if cause.rule == "loss_spike":
-        return not cause.numbers.get("recovered")
+        undid_progress = cause.numbers["usual"] < 0.95 * effect.numbers.get("first", 0)
+        return undid_progress or not cause.numbers.get("recovered")
     if cause.rule == "recompiles" and effect.rule == "straggler":
         return cause.workers in ((), (effect.worker,)) and cause.worker == effect.worker
     return True

@@ -164,6 +164,14 @@ FAULTS = {
         ),
     ),
     "a flat loss": (("loss_not_decreasing", 0, "loss"), Worker(FLAT)),
+    "nothing to learn, so that the last layer shrinks": (
+        ("loss_not_decreasing", 0, "loss"),
+        Worker(FLAT, notes=updates(lambda step: {"a.weight": 0.01, "head.weight": 0.2})),
+    ),
+    "a leap that undoes what was learnt": (
+        ("loss_spike", 200, "loss"),
+        Worker(changed(FLAT - STEPS / 400 * (STEPS < 200), 200, 90)),
+    ),
     "a rising loss": (("loss_not_decreasing", 0, "loss"), Worker(FLAT + STEPS / 100)),
     "one bad batch, on a summarised step": (
         ("loss_spike", 200, "loss"),

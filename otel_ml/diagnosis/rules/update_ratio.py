@@ -14,6 +14,7 @@ from otel_ml.store.notes import UPDATES, Note
 
 _USUAL = "About 0.001 is usual."
 _JOLT = 5  # Times `high`: one such update wipes the weights out, which makes later ones look modest.
+_LONE = 2.5  # Times `high`, for a layer among others whose updates are sound.
 _ONE_LAYER = 0.001  # Of `low`, for a layer among others that move.
 
 
@@ -75,7 +76,9 @@ class UpdateRatio(BuiltIn):
             return
         self._judged = self.has_data = True
         large = {name: ratio for name, ratio in ratios.items() if ratio >= self.high}
-        self._large.update(self._step, large)
+        # A last layer with nothing to learn shrinks towards zero, which makes its updates look large.
+        lone = len(large) == 1 < len(ratios) and max(large.values()) < _LONE * self.high
+        self._large.update(self._step, () if lone else large)
         least = _JOLT * self.high if self._jolt is None else 2 * max(self._jolt.ratios.values())
         if large and max(large.values()) >= least and not self._was_harmed():
             before = context.losses.values[context.losses.steps <= self._step]
