@@ -4,6 +4,7 @@ The warm-up holds what is paid once: tracing, and optimising the function for or
 """
 
 import argparse
+import gc
 import os
 import resource
 import statistics
@@ -49,6 +50,7 @@ def train(steps, width, batch_size, xla, paired, planted):
     if planted:
         model.train_function = planting(model.train_function, planted)
     if paired:
+        gc.collect()  # Or the one that the imports left due may fall to one side only.
         print("ready", flush=True)
         sys.stdin.readline()
     started = time.process_time()

@@ -5,6 +5,7 @@ column is steadier: it compares only the CPU spent outside XGBoost's C library, 
 """
 
 import argparse
+import gc
 import statistics
 import sys
 import tempfile
@@ -25,6 +26,7 @@ def program(warm_up, rounds, rows, planted, outside_file):
     class Clock(xgboost.callback.TrainingCallback):
         def before_iteration(self, model, epoch, log):
             if epoch == warm_up:
+                gc.collect()  # Or the one that the imports left due may fall to one side only.
                 print("ready", flush=True)
                 input()
                 self.started, inside[0] = time.process_time(), 0
@@ -82,7 +84,7 @@ def main():
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=2000)
     parser.add_argument("--warm-up", type=int, default=20, help="rounds; 300 leave out one-off costs")
-    parser.add_argument("--rows", type=int, default=7000, help="of data, which set a round's length")
+    parser.add_argument("--rows", type=int, default=5000, help="of data, which set a round's length")
     parser.add_argument("--only", default="", help="run the rows whose names hold this")
     parser.add_argument("--program", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()

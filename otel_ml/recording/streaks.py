@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from otel_ml._cost import measured
 from otel_ml._faults import contain
 from otel_ml.recording.signals import postponed
 from otel_ml.telemetry.rows import Alike
@@ -78,7 +79,7 @@ class Streak:
         """Finish the steps that have ended. From any thread."""
         if not self._kept or (codes := self._codes) is None:
             return
-        with self._recorder.lock, postponed():
+        with measured(), postponed(), self._recorder.lock:
             kept, length = self._kept[:], 3 + len(codes) + self.width
             del self._kept[: len(kept)]
             numbers, starts, ends, *rest = (kept[index::length] for index in range(length))

@@ -176,4 +176,5 @@ class Conformance(ABC):
         assert result.stdout.strip() == str(self.outcome()[0]) == str(Recorded(folder).values("loss"))
         assert f"{STEPS} train" in result.stderr
         assert f"otel-ml-runs/{folder.name}" in result.stderr
-        assert max(map(len, result.stderr.splitlines())) <= 80
+        summary = result.stderr[result.stderr.index("otel-ml") :]  # A framework's import may print too.
+        assert max(map(len, summary.splitlines())) <= 80

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
+from otel_ml._cost import Stopwatch, is_sampled
 from otel_ml.adapters.base import Adapter, Patches, at_work
 from otel_ml.adapters.keras import notes, private
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.fitting import Fitting
-from otel_ml.adapters.keras.notes import argument, here, safely
+from otel_ml.adapters.keras.notes import here, safely
 from otel_ml.recording.run import Run
 from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN
 
@@ -124,28 +125,33 @@ def _fitting(mode: str) -> Fitting | None:
     )
 
 
-def _among_callbacks(fitting: Fitting, original: Original, args: Any, kwargs: Any) -> None:
-    fitting.in_callbacks = True
-    try:
-        original(*args, **kwargs)
-    finally:
-        fitting.in_callbacks = False
-
-
 def _batch_begin(mode: str, original: Original, /, *args: Any, **kwargs: Any) -> Any:
     if (fitting := _fitting(mode)) is None:
         return original(*args, **kwargs)
-    safely(fitting.batch_begins, argument(args, kwargs, 1, "batch"))
-    _among_callbacks(fitting, original, args, kwargs)
-    return fitting.batch_runs()
+    batch = args[1] if len(args) > 1 else kwargs.get("batch")
+    return _around_callbacks(fitting, fitting.batch_begins, batch, original, args, kwargs, fitting.batch_runs)
 
 
 def _batch_end(mode: str, original: Original, /, *args: Any, **kwargs: Any) -> Any:
     if (fitting := _fitting(mode)) is None:
         return original(*args, **kwargs)
-    safely(fitting.batch_ran, argument(args, kwargs, 2, "logs"))
-    _among_callbacks(fitting, original, args, kwargs)
-    return safely(fitting.batch_ends)
+    logs = args[2] if len(args) > 2 else kwargs.get("logs")
+    return _around_callbacks(fitting, fitting.batch_ran, logs, original, args, kwargs, fitting.batch_ends)
+
+
+def _around_callbacks(
+    fitting: Fitting, before: Original, told: Any, original: Original, args: Any, kwargs: Any, after: Original
+) -> None:
+    stopwatch = is_sampled() and Stopwatch(original)
+    safely(before, told)
+    fitting.in_callbacks = True
+    try:
+        (stopwatch or original)(*args, **kwargs)
+    finally:
+        fitting.in_callbacks = False
+    safely(after)
+    if stopwatch:
+        stopwatch.stop()
 
 
 def _epoch_end(original: Original, /, *args: Any, **kwargs: Any) -> Any:

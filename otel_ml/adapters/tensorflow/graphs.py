@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from otel_ml._cost import measured
 from otel_ml._faults import warn_once
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.keras import notes
@@ -278,10 +279,11 @@ def _shortcut(trace: _Trace, function: Any) -> lean.Lean | None:
     trace.ordinary_calls += 1
     if trace.lean_after is not None and trace.ordinary_calls > trace.lean_after and trace.packing is not None:
         trace.lean_after = None  # Should the rest fail.
-        if (wait := lean.steps_before(function)) is not None and trace.ordinary_calls > wait:
-            trace.shortcut = lean.make(function, trace.packing, trace.first_output)
-        else:
-            trace.lean_after = wait
+        with measured():
+            if (wait := lean.steps_before(function)) is not None and trace.ordinary_calls > wait:
+                trace.shortcut = lean.make(function, trace.packing, trace.first_output)
+            else:
+                trace.lean_after = wait
     return trace.shortcut
 
 

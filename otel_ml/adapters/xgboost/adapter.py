@@ -8,6 +8,7 @@ from typing import Any
 
 import xgboost
 
+from otel_ml._cost import Stopwatch, is_sampled
 from otel_ml._faults import contain
 from otel_ml.adapters.base import Adapter
 from otel_ml.adapters.xgboost import private
@@ -77,12 +78,15 @@ class XGBoostAdapter(Adapter):
                 training = alone = _contained(self._begin_alone, booster, args, kwargs)
             if training is None or not patches.active:
                 return original(booster, *args, **kwargs)
+            stopwatch = is_sampled() and Stopwatch(original)
             try:
                 with boosting:
-                    result = original(booster, *args, **kwargs)
+                    result = (stopwatch or original)(booster, *args, **kwargs)
             except BaseException as error:
                 _contained(self.rounds.fail, booster, error)
                 raise
+            if stopwatch:
+                stopwatch.stop()
             if alone is not None:
                 _contained(alone.round_is_evaluated)
                 _contained(alone.finish)
@@ -108,8 +112,12 @@ class XGBoostAdapter(Adapter):
         def timed(*args: Any, **kwargs: Any) -> Any:
             if (training := thread.training) is None or training.closed or not patches.active:
                 return original(*args, **kwargs)
+            stopwatch = is_sampled() and Stopwatch(original)
             with marker:
-                return original(*args, **kwargs)
+                result = (stopwatch or original)(*args, **kwargs)
+            if stopwatch:
+                stopwatch.stop()
+            return result
 
         return timed
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from xgboost.callback import TrainingCallback
 
+from otel_ml._cost import Stopwatch, is_sampled
 from otel_ml._faults import contain
 from otel_ml.adapters import base
 from otel_ml.adapters.xgboost.metrics import History
@@ -42,10 +43,13 @@ class Callback(TrainingCallback):
 def _tell(event: Callable[..., None], *arguments: Any) -> None:
     adapter: Any = base.at_work.get("xgboost")
     if adapter is not None:
+        stopwatch = is_sampled() and Stopwatch()
         try:
             event(adapter.rounds, *arguments)
         except Exception as error:
             contain(error, "recording a boosting round")
+        if stopwatch:
+            stopwatch.stop()
 
 
 CALLBACK = Callback()

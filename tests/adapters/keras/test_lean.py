@@ -58,6 +58,24 @@ def test_it_trains_and_records_the_same(record, calls):
     assert recorded.summary(GRADIENT, 100).l2 == slowly.summary(GRADIENT, 100).l2
 
 
+def test_control_flow_and_sparse_gradients_stay_bit_identical(record, calls, monkeypatch):
+    def trained():
+        keras.utils.set_random_seed(0)
+        k = keras.layers
+        body = [k.Embedding(50, 8), k.Conv1D(8, 3, activation="relu"), k.BatchNormalization(), k.SimpleRNN(4)]
+        model = keras.Sequential([keras.Input((6,), dtype="int32"), *body, k.Dense(1)])
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(clipnorm=1.0)), "mse")
+        ids = np.random.default_rng(0).integers(0, 10, (4 * AT, 6))
+        model.fit(ids, ids[:, 0], batch_size=4, verbose=0)
+        return model.get_weights()
+
+    monkeypatch.setattr(lean, "LATE", 12)
+    plain = trained()
+    with record() as recorded:
+        np.testing.assert_equal(trained(), plain)
+    assert calls and recorded.numbers("learning_rate") == list(range(AT))
+
+
 def test_a_seeded_generator_in_the_graph_is_not_started_again(record):
     def trained():
         model = with_layer(keras.layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x), seed=1)))
