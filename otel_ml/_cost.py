@@ -12,11 +12,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from time import perf_counter_ns as now
 from time import thread_time_ns
 from typing import Any
 
 _PERIOD = 251  # A prime, so that each call of a step has its turn.
-_LONGEST_HOOK = 300_000  # What takes longer is no ordinary call, and must not stand for others.
+_LONGEST_HOOK = 300_000  # What takes longer was interrupted or is no ordinary call, and stands for none.
 
 
 class _Thread(threading.local):
@@ -80,20 +81,21 @@ class Stopwatch:
         self._others = _thread.spent  # If this grows, the hook has done work that is measured whole.
         self._original: Callable[..., Any] = int
         for _ in range(2):  # Once to warm it, and once to learn what the timing itself takes.
-            self._own = -thread_time_ns()
+            self._own = -now()
             self()
-            self._own += thread_time_ns()
-        self._original, self._own = original, -self._own - thread_time_ns()
+            self._own += now()
+        self._original, self._own = original, -self._own - now()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._own += thread_time_ns()
+        self._own += now()
         try:
             return self._original(*args, **kwargs)
         finally:
-            self._own -= thread_time_ns()
+            self._own -= now()
 
-    def stop(self) -> None:
-        own = self._own + thread_time_ns()
+    def stop(self, at: int = 0) -> None:
+        """The way here can take longer than the hook, so that may pass the time that it ended."""
+        own = self._own + (at or now())
         if own < _LONGEST_HOOK and _thread.spent == self._others:
             add(max(own, 0) * _PERIOD)
 

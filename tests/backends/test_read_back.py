@@ -44,7 +44,7 @@ def route(backends, name):
 def test_a_run_is_read_back(backends, train, run_id, way):
     endpoint, variables = route(backends, way)
     result = train(SCRIPT, endpoint, **variables)
-    assert ["first NaN" in each for each in warnings_in(result)] == [True]
+    assert ["non_finite" in each for each in warnings_in(result)] == [True]
     jaeger, prometheus, run = backends.jaeger, backends.prometheus, f'ml_run_id="{run_id}"'
 
     (spans,) = eventually(lambda: jaeger.find(run_id, '{"ml.step": "7"}'))
@@ -103,7 +103,7 @@ def test_steps_far_faster_than_a_millisecond_are_thinned_and_still_counted(plain
     script = """
         import otel_ml
         for number in otel_ml.steps(range(8000)):
-            otel_ml.save_scalar("loss", number)
+            otel_ml.save_scalar("loss", 8000 - number)
     """
     result = train(script, plain_prometheus.endpoint, OTEL_TRACES_EXPORTER="none", OTEL_ML_TRACE_INTERVAL=1)
     assert not warnings_in(result)

@@ -46,6 +46,9 @@ class ByIdentity(Generic[Value]):
         entries[identity] = reference, value
         return value
 
+    def discard(self, key: object) -> None:
+        self._entries.pop(id(key), None)
+
     def items(self) -> list[tuple[Any, Value]]:
         return [(key, value) for ref, value in self._entries.copy().values() if (key := ref()) is not None]
 
@@ -96,6 +99,13 @@ class Models:
         if name is not None:
             self._labels.set(module, name)
         self.label(module)
+
+    def forget_parts(self, module: Module) -> None:
+        """A trial call of one must not name the model, least of all on some ranks only."""
+        for part in list(unwrapped(module).modules())[1:]:
+            if not self._watched.get(part):
+                self._labels.discard(part)
+        self._wholes = ByIdentity()
 
     def watched(self) -> list[Module]:
         return [module for module, _ in self._watched.items()]

@@ -16,6 +16,7 @@ from otel_ml._faults import contain
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.private import next_node_number, tracing
+from otel_ml.telemetry.stamps import now
 
 if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.forward import Inside
@@ -117,7 +118,7 @@ def wrap(
                 call(*args, **kwargs) if nesting.busy or not patches.active else report(call, args, kwargs)
             )
         if stopwatch:
-            unseen(stopwatch.stop)
+            unseen(Stopwatch.stop, stopwatch, now())
         return result
 
     private.hide_from_dynamo(report, callees_too=False)
@@ -150,7 +151,7 @@ def wrap_module_call(original: Callable[..., Any], reported: Callable[..., Any],
             result = call(*args, **kwargs) if nesting.mute else reported(module, *args, **kwargs)
         trail.append((id(module), first, next_node_number()))
         if stopwatch:
-            unseen(stopwatch.stop)
+            unseen(Stopwatch.stop, stopwatch, now())
         return result
 
     private.hide_from_dynamo(wrapper, callees_too=False)

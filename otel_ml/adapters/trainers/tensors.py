@@ -38,6 +38,8 @@ class Tensors:
     def introduce(self, model: torch.nn.Module) -> None:
         """Name tensors after this model, even if only its parts are ever called."""
         models = self._context.models
+        if not self._context.habits.trained:
+            models.forget_parts(model)
         models.label(models.whole(model))
 
     def scalar(self, step: Step, value: object, store: Store) -> None:

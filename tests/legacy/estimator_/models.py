@@ -37,7 +37,8 @@ def seeded():
 
 
 def model_fn(features, labels, mode, params):
-    hidden = v1.layers.dense(features["x"], 6, tf.nn.relu, kernel_initializer=seeded(), name="hidden")
+    activation = params.get("activation", tf.nn.relu)
+    hidden = v1.layers.dense(features["x"], 6, activation, kernel_initializer=seeded(), name="hidden")
     if params.get("dropout") and mode == "train":
         hidden = tf.nn.dropout(hidden, 0.2)
     logits = v1.layers.dense(hidden, 3, kernel_initializer=seeded(), name="head")

@@ -112,12 +112,13 @@ def test_the_step_that_diverges_has_its_loss_and_its_error(record, tmp_path, ins
 
     with record(instrument=instrument) as recorded:
         with pytest.raises(tf.estimator.NanLossDuringTrainingError):
-            estimator(tmp_path).train(poisoned, hooks=[otel_ml.callback("estimator")])
+            linear = estimator(tmp_path, activation=None)  # On some CPUs, a ReLU turns NaN into 0.
+            linear.train(poisoned, hooks=[otel_ml.callback("estimator")])
         with otel_ml.step():
             pass
     assert recorded.counts == {"train": 4}
     assert [math.isnan(each) for each in recorded.values("loss")] == [False, False, True]
-    errors = [span["ml.step"] for span in recorded.spans if span.get("error.type")]
+    errors = [span["ml.step"] for span in recorded.spans if "error.type" in span and "ml.step" in span]
     assert errors == ([2] if instrument else [])
 
 
