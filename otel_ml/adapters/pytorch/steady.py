@@ -67,7 +67,8 @@ class Steady:
     """Each of the first five methods makes the program's call, or returns `UNFIT` and does nothing.
 
     They run with cold caches, where each further function or attribute of a tensor costs a microsecond or
-    more. Dynamo would compile any Python that they call, so that goes through `unseen`.
+    more. Dynamo would compile any Python that they call, so that goes through `unseen`. No call comes between
+    a flag and the `try` that resets it, and so no signal's handler.
     """
 
     def __init__(self, context: Context, loop: Loop, step: Pass, optimizer: Any, score: Score) -> None:
@@ -98,9 +99,9 @@ class Steady:
             return UNFIT
         if not self._lane.quiet_until:  # The schedule has changed.
             return UNFIT
+        self._note((DATA, start := now(), 0, 0))
         nesting["busy"] = nesting["mute"] = True
         self.expects = _NOTHING
-        self._note((DATA, start := now(), 0, 0))
         try:
             batch = original(*args, **kwargs)
         except BaseException as error:
@@ -108,7 +109,8 @@ class Steady:
             raise
         finally:
             nesting["busy"] = nesting["mute"] = False
-        self.expects, end, size = FORWARD, now(), source.batch_size
+            self.expects = FORWARD
+        end, size = now(), source.batch_size
         first = batch[0] if type(batch) is list and batch else None
         if type(first) is Tensor and not first.is_nested and first.shape[:1] == (size,) and self._deferral.on:
             self._is_counted = not self._root.embeds
@@ -142,8 +144,8 @@ class Steady:
             code = CRITERION
         else:
             return UNFIT
-        self._nesting["mute"], self.expects, failure = True, _NOTHING, None
         self._note((code, now(), *(_UNCOUNTED if self._is_counted else self._counts)))
+        self._nesting["mute"], self.expects, failure = True, _NOTHING, None
         try:
             result = original(*args, **kwargs)
             if code == CRITERION:
@@ -153,8 +155,8 @@ class Steady:
             failure = type(error)
             raise
         finally:
-            self._note((~code, now(), len(args) + len(kwargs), 0))
             self._nesting["mute"], self.expects = False, BACKWARD
+            self._note((~code, now(), len(args) + len(kwargs), 0))
             # The program may have done something in the middle of its call that has ended this.
             if failure is not None or not self._deferral.on:
                 unseen(self.leave, failure)
@@ -171,18 +173,18 @@ class Steady:
         if type(loss) is not float or not (isfinite(loss) or unseen(self._is_spoilt)):
             return UNFIT  # The origin of a first NaN is to be looked for.
         self._losses.clear()
+        self._note((BACKWARD, now(), loss, version))
         nesting, self._inputs, self.expects, failure = self._nesting, None, _NOTHING, None
         nesting["busy"] = nesting["mute"] = True
-        self._note((BACKWARD, now(), loss, version))
         try:
             return original(*args, **kwargs)
         except BaseException as error:
             failure = type(error)
             raise
         finally:
-            self._note((~BACKWARD, now(), 0, 0))
             nesting["busy"] = nesting["mute"] = False
             self.expects = OPTIMIZER
+            self._note((~BACKWARD, now(), 0, 0))
             if failure is not None or not self._deferral.on:
                 unseen(self.leave, failure)
 
@@ -192,8 +194,8 @@ class Steady:
         groups = args[0].param_groups
         if not groups or type(rate := groups[0].get("lr")) is not float:
             return UNFIT
-        self._nesting["updating"], self.expects = True, _A_RETURN
         self._note((OPTIMIZER, now(), rate, 0))
+        self._nesting["updating"], self.expects = True, _A_RETURN
         try:
             result = original(*args, **kwargs)
             self.rounds += self._deferral.on
@@ -202,8 +204,8 @@ class Steady:
             unseen(self.leave, type(error))  # The pass must know before it becomes a step.
             raise
         finally:
-            self._note((~OPTIMIZER, now(), 0, 0))
             self._nesting["updating"], self.expects = False, self._first
+            self._note((~OPTIMIZER, now(), 0, 0))
             if not self._deferral.on:
                 unseen(self.leave, None)
 
