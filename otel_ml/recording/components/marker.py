@@ -119,7 +119,7 @@ def _name_of(marked: Any) -> str:
         marked = marked.fget if isinstance(marked, property) else marked.func
     if isinstance(marked, type):
         return marked.__name__
-    name = getattr(marked, "__qualname__", None)
+    name = getattr(marked, "__qualname__", None) or getattr(marked, "__name__", None)
     return name.rpartition("<locals>.")[2] if isinstance(name, str) else type(marked).__name__
 
 
