@@ -63,7 +63,7 @@ def outputs_of(base, other, swap, python=sys.executable):
     outputs = [process.communicate()[0].split() for process in pair]
     for process in pair:
         if process.returncode:
-            raise SystemExit(f"{process.args} failed")
+            raise SystemExit(f"{process.args} ended with status {process.returncode}")
     return outputs
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from otel_ml.recording.lane import RUN
+from otel_ml.recording.lane import EVIDENCE
 from otel_ml.store.notes import UPDATES
 from otel_ml.telemetry.step import TRAIN, Step
 
@@ -30,9 +30,9 @@ SILENT = {"relu": 0.0, "relu6": 0.0, "hardswish": -3.0, "gelu": -3.5, "silu": -7
 FLAT = {"tanh": (0.0, 0.99), "sigmoid": (0.5, 0.495)}
 
 
-def is_summarised(look: Look) -> bool:
-    """Whether a step may be a summarised train step."""
-    return any(mode == TRAIN and RUN in due for mode, due in look)
+def is_due(look: Look) -> bool:
+    """Whether a step may be one whose activations and updates are sampled."""
+    return any(mode == TRAIN and EVIDENCE in due for mode, due in look)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import math
 
 from otel_ml.collections import SaveConfigMode
 from otel_ml.recording.budget import SUMMARY_INTERVAL
+from otel_ml.store.notes import EVIDENCE_INTERVAL
 from otel_ml.telemetry.step import Step
 
 # A schedule is named after its collection. These two have names that no collection can have.
@@ -14,10 +15,12 @@ RUN = ""  # The user's `save_interval`, or else the budget's.
 CHOSEN = "\0"  # For what is saved raw with no interval given. The user asked for it, so it is not thinned.
 # Not a schedule, but due beside them: with several ranks, the train steps whose weights are fingerprinted.
 FINGERPRINT = "\0\0"
+EVIDENCE = "\0\0\0"  # Likewise: the summarised steps on which activations and updates are sampled.
 
 _EARLY_STEPS = frozenset({0, 2, 10})  # So that a short run shows a trend.
 # Fingerprints go with the summaries. These further ones let a short run show when its ranks drifted apart.
 _EARLY_FINGERPRINTS = frozenset({0, 2, 5, 10, 15, 20, 30, 40, 50, 60, 80, 100, 125, 150, 200, 250, 350})
+_EARLY_EVIDENCE = 20  # Steps in which it is never thinned.
 _NOT_DUE: frozenset[str] = frozenset()
 
 
@@ -100,6 +103,8 @@ class Lane:
         due = {key for key, schedule in self._schedules.items() if self._picks(key, schedule, number)}
         if self._fingerprinted and (RUN in due or number - self.first in _EARLY_FINGERPRINTS):
             due.add(FINGERPRINT)
+        if RUN in due and self._wants_evidence(number):
+            due.add(EVIDENCE)
         return frozenset(due)
 
     def was_missed(self, key: str, last_read: int | None, number: int) -> bool:
@@ -113,6 +118,16 @@ class Lane:
         if schedule is not None:
             return schedule.should_save_step(number)
         return number - self.first in _EARLY_STEPS or number % self._default_interval(key) == 0
+
+    def _wants_evidence(self, number: int) -> bool:
+        """Of a step that is summarised."""
+        schedule = self._schedules[RUN]
+        return (
+            schedule is None
+            or number - self.first < _EARLY_EVIDENCE
+            or number in schedule.save_steps
+            or number % EVIDENCE_INTERVAL < schedule.save_interval
+        )
 
     def _default_interval(self, key: str) -> int:
         return self.interval if key == RUN else SUMMARY_INTERVAL

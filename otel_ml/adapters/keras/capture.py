@@ -10,7 +10,7 @@ import numpy as np
 
 from otel_ml.adapters.evidence import charged
 from otel_ml.adapters.keras import arrays, naming, private
-from otel_ml.adapters.keras.evidence import Movements, Origins, Trainings, is_summarised
+from otel_ml.adapters.keras.evidence import Movements, Origins, Trainings, is_due
 from otel_ml.adapters.keras.notes import Board
 from otel_ml.collections import DEFAULT_TF_COLLECTIONS
 from otel_ml.collections import CollectionKeys as Keys
@@ -77,7 +77,7 @@ class Capture:
 
         self.name_watched()
         self.read(step, named())
-        if values is None and is_summarised(step):
+        if values is None and is_due(step):
             with charged(self.run.recorder):
                 self.movements.step_begins(step, variables)
 

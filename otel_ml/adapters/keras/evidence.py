@@ -16,8 +16,8 @@ from otel_ml.store.notes import ORIGIN, TRAINING, UNITS
 from otel_ml.telemetry.step import Step
 
 
-def is_summarised(step: Step) -> bool:
-    return evidence.is_summarised([(step.mode, step.due)])
+def is_due(step: Step) -> bool:
+    return evidence.is_due([(step.mode, step.due)])
 
 
 class Trainings:

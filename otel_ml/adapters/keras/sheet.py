@@ -131,7 +131,7 @@ class Sheet:
                 self._capture.optimizer_state(step, optimizer)
         if step.mode == TRAIN:
             self._capture.origins.examine(step, loss, self._sums, self.optimizers)
-        if step.due and evidence.is_summarised(step):
+        if step.due and evidence.is_due(step):
             with charged(self._capture.run.recorder):
                 evidence.note_units(step, self._activations)
                 self._capture.movements.step_ends(step, self._trained())

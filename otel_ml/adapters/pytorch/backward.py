@@ -223,10 +223,10 @@ class Backward:
             context.origins.asked_for and work.late and not all(map(_is_finite, losses))
         ):
             context.origins.in_loss(loop, work, losses)
-        elif len(loop.pending) == 1 and (look := loop.look(work)) and evidence.is_summarised(look):
+        elif len(loop.pending) == 1 and (look := loop.look(work)) and evidence.is_due(look):
             # Models that the last update has just trained begin a new step, whichever optimizer may follow.
             anew = loop.done is not None and set(work.taught) <= set(loop.done.taught)
-            if not anew or context.run.current() or evidence.is_summarised(loop.look(work, after_done=True)):
+            if not anew or context.run.current() or evidence.is_due(loop.look(work, after_done=True)):
                 context.units.note(work, losses)
 
     def _add_loss(self, work: Pass, loss: torch.Tensor, weight: Any) -> None:

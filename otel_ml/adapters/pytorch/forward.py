@@ -147,7 +147,7 @@ class Forward:
             return lambda output, error: self.score(inside.work, kind.__name__, output)
         context, work, look = self._context, inside.work, inside.look
         name = inside.names.get(id(module))
-        activation = ACTIVATIONS.get(kind) if look and evidence.is_summarised(look) else None
+        activation = ACTIVATIONS.get(kind) if look and evidence.is_due(look) else None
         if name is None and activation is None:
             return None
         if name is not None:

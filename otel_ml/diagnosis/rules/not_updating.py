@@ -12,7 +12,7 @@ from otel_ml.diagnosis.phrases import between, listed
 from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import Streaks
 from otel_ml.diagnosis.snapshot import Snapshot
-from otel_ml.store.notes import UPDATES, Note
+from otel_ml.store.notes import EVIDENCE_INTERVAL, UPDATES, Note
 
 _STATISTICS = slice(1, 6)  # From the minimum to the norm. Weights that move cannot keep them all.
 _FAINT = 1e-5  # A gradient this far below the largest is rounding, as a bias's before a norm layer.
@@ -76,7 +76,7 @@ class NotUpdating(BuiltIn):
             lost = 0 < rate * sizes[each] < _LOST * np.hypot(mean, deviation)
             if name in self._unowned or rate == 0 or not (lost or name in self._moved):
                 self._sizes[name] = float(sizes[each])
-        if self._left_out and self._updated_at == tensors.step:
+        if self._left_out and self._has_update(tensors.step):
             # Of a tape's gradients, only those that are applied are summarised.
             summarised = set(layout.parameters)
             self._sizes |= {name: math.nan for name in self._left_out if name not in summarised}
@@ -85,9 +85,12 @@ class NotUpdating(BuiltIn):
         self._since = {step: self._since.get(step, last.step) for step in starts}
         self.review(False)
 
+    def _has_update(self, step: int) -> bool:
+        return self._updated_at is not None and 0 <= step - self._updated_at < EVIDENCE_INTERVAL
+
     def _is_stale(self, gradient: str, now: Snapshot, before: Snapshot) -> bool:
         """A parameter that was frozen on the way keeps its last gradient, while the others learn."""
-        return self._updated_at == now.step and bool(self._moved) and now[gradient] == before.get(gradient)
+        return self._has_update(now.step) and bool(self._moved) and now[gradient] == before.get(gradient)
 
     def review(self, final: bool) -> None:
         names = self._streaks.lasting(self.steps, final)

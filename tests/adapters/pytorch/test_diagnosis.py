@@ -27,6 +27,17 @@ def rules(recorded):
     return [each.rule for each in check(recorded.run).findings]
 
 
+@pytest.mark.parametrize(
+    ("interval", "later"), [(1, [20, 30, 40]), (7, [21, 35, 42]), (10, [20, 30, 40]), (11, [22, 33, 44])]
+)
+def test_evidence_is_thinned_where_summaries_are_dense(record, model, interval, later):
+    with record(save_interval=interval) as recorded:
+        train(model, torch.optim.SGD(model.parameters(), 0.1), steps=45)
+    assert recorded.run.tensor("Sequential_0.weight").steps() == list(range(0, 45, interval))
+    for kind in ("units", "updates"):
+        assert [note.step for note in recorded.run.notes(kind)] == [*range(0, 20, interval), *later]
+
+
 def test_an_optimizer_whose_step_is_never_called(record, model):
     with record() as recorded:
         train(model, torch.optim.SGD(model.parameters(), 0.1), updates=False)
@@ -34,8 +45,9 @@ def test_an_optimizer_whose_step_is_never_called(record, model):
     assert finding.rule == "not_updating" and "step is called" in finding.advice
 
 
-def test_a_layer_that_is_frozen_on_the_way_keeps_a_gradient_and_is_fine(record, model):
-    with record() as recorded:
+@pytest.mark.parametrize("interval", [None, 1])
+def test_a_layer_that_is_frozen_on_the_way_keeps_a_gradient_and_is_fine(record, model, interval):
+    with record(save_interval=interval) as recorded:
         train(model, torch.optim.Adam(model.parameters(), 0.01), steps=5)
         model[0].requires_grad_(False)
         train(model, torch.optim.Adam(model[2].parameters(), 0.01), steps=200)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from otel_ml.diagnosis.checking import check
 from tests.adapters.keras.models import data, layers
 
 
@@ -32,6 +33,16 @@ def test_units_updates_and_a_bad_batch(record, wrap):
     assert sorted(found["updates", 2]["unowned"]) == ["weights/hidden/bias:0", "weights/hidden/kernel:0"]
     assert [key for key in found if key[0] == "origin"] == [("origin", 4)]
     assert found["origin", 4]["subject"] == "input"
+
+
+def test_a_layer_that_is_never_applied_is_found_with_a_summary_on_every_step(record):
+    x, y = data(8)
+    with record(save_interval=1) as recorded:
+        step = tf.function(stepper(slice(2, None)))
+        for _ in range(65):
+            step(x, y)
+    (finding,) = (each for each in check(recorded.run).findings if each.rule == "not_updating")
+    assert "No optimizer holds them" in finding.evidence and finding.step < 5
 
 
 def test_each_retrace_is_noted_on_its_step(record):

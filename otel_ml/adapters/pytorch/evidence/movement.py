@@ -12,7 +12,7 @@ import torch
 from otel_ml.adapters import evidence
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.models import ByIdentity, Named
-from otel_ml.recording.lane import RUN
+from otel_ml.recording.lane import EVIDENCE
 from otel_ml.recording.passes import Pass
 from otel_ml.telemetry.step import TRAIN, Step
 from otel_ml.tensors._torch_private import unobserved
@@ -40,7 +40,7 @@ class Movements:
 
     def update_begins(self, look: Look, parameters: Named) -> Callable[[Pass], None] | None:
         """Call the result with the step, once the optimizer of these parameters is done."""
-        if not evidence.is_summarised(look):
+        if not evidence.is_due(look):
             return None
         with evidence.charged(self._context.run.recorder), unobserved():
             before = [(name, each, self._sample(each)) for name, each in parameters if self._is_ours(each)]
@@ -48,7 +48,7 @@ class Movements:
 
     def _update_ends(self, before: list[tuple[str, torch.Tensor, torch.Tensor | None]], step: Pass) -> None:
         context, lane = self._context, self._context.run.recorder.lane(TRAIN)
-        if context.run.current() is None and RUN not in lane.due(lane.upcoming):
+        if context.run.current() is None and EVIDENCE not in lane.due(lane.upcoming):
             return  # It might have been another optimizer's turn in a summarised step, and was not.
         with evidence.charged(context.run.recorder), unobserved():
             context.origins.remember_versions(each for _, each, _ in before)
