@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 import sys
 
 # Set before otel_ml is imported, and inherited by every process that a test starts.
@@ -12,6 +13,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 for key in [key for key in os.environ if key.startswith(("OTEL_", "SMDEBUG_"))]:
     del os.environ[key]
+# A shell's background job ignores Ctrl-C, and so would every program that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402

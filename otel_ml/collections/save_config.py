@@ -11,6 +11,8 @@ from otel_ml.collections.mode_keys import ModeKeys, as_mode
 
 SCHEDULE_FIELDS = ("save_interval", "save_steps", "start_step", "end_step")
 _DEFAULT_INTERVAL = 500
+# Where summaries are closer together than this, one note of units and of updates may stand for so many steps.
+EVIDENCE_INTERVAL = 10
 
 
 def _whole_number(name: str, value: Any, least: int) -> int:

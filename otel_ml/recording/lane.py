@@ -6,8 +6,8 @@ import itertools
 import math
 
 from otel_ml.collections import SaveConfigMode
+from otel_ml.collections.save_config import EVIDENCE_INTERVAL
 from otel_ml.recording.budget import SUMMARY_INTERVAL
-from otel_ml.store.notes import EVIDENCE_INTERVAL
 from otel_ml.telemetry.step import Step
 
 # A schedule is named after its collection. These two have names that no collection can have.

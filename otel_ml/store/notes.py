@@ -47,8 +47,6 @@ UNITS = "units"
 # Of parameters whose gradient is not zero: `ratios` of an update's norm to the weights', by name; those that
 # are `unchanged` since the last such note; and of these, the `unowned`, which are in no optimizer.
 UPDATES = "updates"
-# Where summaries are closer together than this, one note of units and of updates may stand for so many steps.
-EVIDENCE_INTERVAL = 10
 # `compiler` compiled `function` for the `count`th time, in `seconds`. If known: `reason`, and that it
 # `gave_up`.
 RECOMPILE = "recompile"

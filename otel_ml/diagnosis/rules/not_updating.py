@@ -8,11 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from otel_ml._text import number
+from otel_ml.collections.save_config import EVIDENCE_INTERVAL
 from otel_ml.diagnosis.phrases import between, listed
 from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import Streaks
 from otel_ml.diagnosis.snapshot import Snapshot
-from otel_ml.store.notes import EVIDENCE_INTERVAL, UPDATES, Note
+from otel_ml.store.notes import UPDATES, Note
 
 _STATISTICS = slice(1, 6)  # From the minimum to the norm. Weights that move cannot keep them all.
 _FAINT = 1e-5  # A gradient this far below the largest is rounding, as a bias's before a norm layer.
