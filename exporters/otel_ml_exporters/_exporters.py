@@ -27,12 +27,11 @@ PathLike = str | os.PathLike[str]
 class CollectionSpanExporter(SpanExporter):
     """Writes spans as OTLP JSON lines, and steps with their phases as rows of the step table.
 
-    The folder is `out_dir`, else OTEL_ML_OUT_DIR, else `otel-ml-runs/<run id>`. Given a `writer`, which stays
-    the caller's to close, it writes only the lines, and lets OSError through.
+    The folder is `out_dir`, else OTEL_ML_OUT_DIR, else `otel-ml-runs/<run id>`.
     """
 
-    def __init__(self, out_dir: PathLike | None = None, *, writer: RunWriter | None = None) -> None:
-        self._outlet = OwnFolder(out_dir) if writer is None else BorrowedWriter(writer)
+    def __init__(self, out_dir: PathLike | None = None, *, _writer: RunWriter | None = None) -> None:
+        self._outlet = OwnFolder(out_dir) if _writer is None else BorrowedWriter(_writer)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         written = not spans or self._outlet.write("spans", encode_spans, spans)
@@ -48,7 +47,7 @@ class CollectionSpanExporter(SpanExporter):
 class CollectionMetricExporter(MetricExporter):
     """Writes metrics as OTLP JSON lines, and files their points by step as scalars, reductions and summaries.
 
-    `out_dir` and `writer` are as for CollectionSpanExporter. Histograms are asked for as deltas, so that a
+    `out_dir` is as for CollectionSpanExporter. Histograms are asked for as deltas, so that a
     step's summary holds that step's values and not the whole run's.
     """
 
@@ -56,13 +55,13 @@ class CollectionMetricExporter(MetricExporter):
         self,
         out_dir: PathLike | None = None,
         *,
-        writer: RunWriter | None = None,
+        _writer: RunWriter | None = None,
         preferred_temporality: dict[type, AggregationTemporality] | None = None,
         preferred_aggregation: dict[type, Aggregation] | None = None,
     ) -> None:
         temporality = {Histogram: AggregationTemporality.DELTA, **(preferred_temporality or {})}
         super().__init__(preferred_temporality=temporality, preferred_aggregation=preferred_aggregation)
-        self._outlet = OwnFolder(out_dir) if writer is None else BorrowedWriter(writer)
+        self._outlet = OwnFolder(out_dir) if _writer is None else BorrowedWriter(_writer)
 
     def export(
         self, metrics_data: MetricsData, timeout_millis: float = 10_000, **_: Any

@@ -12,6 +12,8 @@ from otel_ml_exporters._shared_run import SharedRun, Signal
 
 
 class BorrowedWriter:
+    """The recorder keeps the step table itself, so only lines are written. OSError gets through."""
+
     def __init__(self, writer: RunWriter) -> None:
         self._writer = writer
 

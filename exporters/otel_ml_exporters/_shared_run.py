@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -24,7 +23,7 @@ class SharedRun:
     """The run ends with its recorder, or else when the last exporter that holds it lets go."""
 
     def __init__(self, out_dir: str | os.PathLike[str] | None) -> None:
-        self._share = share.hold(_chosen_folder(out_dir), _given_run_id())
+        self._share = share.hold(_chosen_folder(out_dir), _from_variable("run_id"))
 
     @property
     def path(self) -> str:
@@ -41,7 +40,7 @@ class SharedRun:
                 return
             line, writer = encode(data), self._share.open()
             if not writer.led and writer not in _filings:
-                writer.limit_size(_given_size())
+                writer.limit_size(_from_variable("max_folder_size"))
             writer.append_line(signal, line)
             # A recorder keeps the step table and the collections itself, and no step may count twice.
             if not writer.led:
@@ -57,30 +56,18 @@ class SharedRun:
 
 
 def _chosen_folder(out_dir: str | os.PathLike[str] | None) -> str | None:
-    """The argument or else the variable, in a spelling that is the same for the same folder."""
-    path = os.fsdecode(out_dir or os.environ.get("OTEL_ML_OUT_DIR", "").strip())
-    if not path:
-        return None
-    if re.match(r"s3://[^/]", path):
-        return path.rstrip("/")
-    if "://" in path or "\0" in path:
-        key = "out_dir" if out_dir else "OTEL_ML_OUT_DIR"
-        raise ValueError(f"{key} must be a folder or s3://bucket/prefix, not {path!r}")
-    return os.path.abspath(os.path.expanduser(path))
+    """The argument or else the variable. Raises SettingError."""
+    return resolve({"out_dir": out_dir}, _only("OTEL_ML_OUT_DIR")).out_dir
 
 
-def _given_size() -> int | None:
-    name = "OTEL_ML_MAX_FOLDER_SIZE"
+def _from_variable(setting: str) -> Any:
     try:
-        return resolve({}, {name: os.environ.get(name, "")}).max_folder_size
+        return getattr(resolve({}, _only(f"OTEL_ML_{setting.upper()}")), setting)
     except SettingError as error:
-        warn_once(name, f"{error}; it is ignored")
+        warn_once(setting, f"{error}; it is ignored")
         return None
 
 
-def _given_run_id() -> str | None:
-    run_id = os.environ.get("OTEL_ML_RUN_ID", "").strip()
-    if run_id in (".", "..") or not run_id.isprintable() or {"/", "\\"} & set(run_id):
-        warn_once("run id", f"OTEL_ML_RUN_ID must be usable as one folder name, so {run_id!r} is ignored")
-        return None
-    return run_id or None
+def _only(variable: str) -> dict[str, str]:
+    """A bad value of a setting that an exporter does not use must not stop it."""
+    return {variable: os.environ.get(variable, "")}

@@ -79,18 +79,18 @@ class Total:
     def point(self, attributes: Mapping[str, Any], start: int, time: int) -> Point:
         stream = self._stream
         if stream.form == "exponential":
-            return self._illustrated(
+            return self._with_exemplars(
                 exponential_point(fitted(stream, self._summaries), attributes, start, time)
             )
         if stream.form == "explicit":
             buckets = self._buckets.tolist()
             figures = self._count, self._sum, buckets, stream.bounds, self._min, self._max
-            return self._illustrated(export.HistogramDataPoint(attributes, start, time, *figures))
+            return self._with_exemplars(export.HistogramDataPoint(attributes, start, time, *figures))
         return export.NumberDataPoint(
             attributes, start, time, self._sum if stream.form == "sum" else self._last
         )
 
-    def _illustrated(self, point: Point) -> Point:
+    def _with_exemplars(self, point: Point) -> Point:
         if not (self._examples and _HAS_EXEMPLARS):
             return point
         exemplars = [

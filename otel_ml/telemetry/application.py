@@ -16,13 +16,13 @@ from opentelemetry import metrics, trace
 
 from otel_ml._faults import contain
 from otel_ml._version import __version__
-from otel_ml.telemetry import bulk, names, private
+from otel_ml.telemetry import names, private, private_histograms
 from otel_ml.telemetry.aggregation import NO_EXAMPLES, Examples
 from otel_ml.telemetry.instruments import DURATION_BOUNDS, Instrument
 from otel_ml.telemetry.meters import Cap, Labels, Meter, attributes_of
 from otel_ml.telemetry.outbox import Outbox
+from otel_ml.telemetry.sdk_instrument import SdkInstrument
 from otel_ml.telemetry.sending import variables
-from otel_ml.telemetry.views import Recording
 from otel_ml.tensors import Summary
 
 NAME = "the application's providers"
@@ -96,9 +96,7 @@ def refresh_when_collected(provider: Any, tick: Callable[[], None], outbox: Outb
 
     known, refreshers = provider in _refreshers, _refreshers.setdefault(provider, [])
     if not known:
-        provider.get_meter(names.SCOPE, __version__).create_observable_gauge(
-            "ml.telemetry.refresh", [observe]
-        )
+        provider.get_meter(names.SCOPE, __version__).create_observable_gauge(names.REFRESH, [observe])
     refreshers.append(refresh)
     return partial(refreshers.remove, refresh)
 
@@ -121,7 +119,7 @@ class ApplicationMeter(Meter):
     ) -> None:
         super().__init__(Cap(max_series))
         self._provider, self._common, self._outbox = provider, common, outbox
-        self._recordings: dict[Instrument, Recording] = {}
+        self._created: dict[Instrument, SdkInstrument] = {}
         self._calls: list[_Call] = []
 
     def record(
@@ -154,27 +152,25 @@ class ApplicationMeter(Meter):
 
     def _make(self, calls: list[_Call]) -> None:
         for instrument, labels, values, examples in calls:
-            if instrument not in self._recordings:
-                self._recordings[instrument] = Recording(self._meter_for(instrument), instrument)
-            recording, attributes = (
-                self._recordings[instrument],
-                attributes_of(self._common, instrument, labels),
-            )
+            if instrument not in self._created:
+                self._created[instrument] = SdkInstrument(self._meter_for(instrument), instrument)
+            created = self._created[instrument]
+            attributes = attributes_of(self._common, instrument, labels)
             # The first makes the series, and those with a span may become its exemplars.
             singly = sorted({0, *examples}) if len(values) else []
             for index in singly:
-                recording.record(
+                created.record(
                     values[index].item(), attributes, examples[index].span if index in examples else None
                 )
             rest = np.delete(values, singly) if len(values) > 1 else values[:0]
             worth_it = instrument.kind == "duration" and len(rest) >= _FEW
-            if not (worth_it and bulk.add(recording.histogram, attributes, rest)):
+            if not (worth_it and private_histograms.add(created.histogram, attributes, rest)):
                 for value in rest.tolist():
-                    recording.record(value, attributes, None)
+                    created.record(value, attributes, None)
 
     def _meter_for(self, instrument: Instrument) -> metrics.Meter:
         """A meter has one list of buckets for a name, so each further list gets a scope of its own."""
         if instrument.bounds == DURATION_BOUNDS:
             return self._provider.get_meter(names.SCOPE, __version__)
         buckets = ",".join(map(str, instrument.bounds))
-        return self._provider.get_meter(names.SCOPE, __version__, attributes={"ml.buckets": buckets})
+        return self._provider.get_meter(names.SCOPE, __version__, attributes={names.BUCKETS: buckets})

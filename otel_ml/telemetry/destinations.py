@@ -25,7 +25,7 @@ from otel_ml.telemetry.points import Points, parts_of
 from otel_ml.telemetry.sending import stock, variables
 from otel_ml.telemetry.sending.channels import QUEUE, Channel, FolderChannel, PushChannel, ScrapeChannel
 from otel_ml.telemetry.sending.variables import FOLDER, OTLP, SCRAPE, SIGNALS, Signal
-from otel_ml.telemetry.spans import Replayer
+from otel_ml.telemetry.spans import StepTracer
 from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import Step
 from otel_ml.telemetry.views import Views
@@ -78,14 +78,14 @@ class Destinations:
         with limits.only_good():
             own_provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
             bare_provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
-        self._bare_tracer = Replayer(bare_provider, identity, epoch).tracer
+        self._bare_tracer = StepTracer(bare_provider, identity, epoch).tracer
         own_provider.add_span_processor(self._collected)
-        self._replayer = Replayer(own_provider, identity, epoch)
+        self._step_tracer = StepTracer(own_provider, identity, epoch)
         self.common: dict[str, Any] = {names.RUN_ID: identity.run_id, names.RANK: identity.rank}
         self._points = PointMeter(views, self.common, time.time_ns(), max_series)
 
         self._application: dict[Signal, Outbox] = {}
-        self._application_tracer: Replayer | None = None
+        self._application_tracer: StepTracer | None = None
         self._application_meter: ApplicationMeter | None = None
         self._undo: list[Callable[[], None]] = []
         self._providers: list[Any] = []  # The application's.
@@ -121,7 +121,7 @@ class Destinations:
 
     def add_folder(self, writer: RunWriter, outbox: Outbox) -> None:
         for signal in SIGNALS:
-            exporter = stock.exporter_class(signal, FOLDER)(writer=writer)
+            exporter = stock.exporter_class(signal, FOLDER)(_writer=writer)
             self._channels.append(FolderChannel(signal, exporter, outbox, self._resource))
 
     def number_attempt_by(self, writer: RunWriter) -> None:
@@ -158,8 +158,8 @@ class Destinations:
         if channels := self._of("traces"):
             with private.quiet():
                 for step in steps:
-                    roots.append(self._replayer.begin(step))
-                    self._replayer.finish(step, roots[-1])
+                    roots.append(self._step_tracer.begin(step))
+                    self._step_tracer.finish(step, roots[-1])
             spans, self._collected.spans = self._collected.spans, []
             for channel in channels:
                 channel.add(spans, charge)
@@ -186,7 +186,7 @@ class Destinations:
         self._learn_attempt()
         emit = partial(incident_spans.emit, note=note, at=now(), epoch=self.epoch)
         with private.quiet():
-            emit(self._replayer)
+            emit(self._step_tracer)
         spans, self._collected.spans = self._collected.spans, []
         self.add_spans(spans)
         if self._application_tracer is not None:
@@ -284,8 +284,8 @@ class Destinations:
         self._undo.append(application.catch_up_first(provider, self._feeder.catch_up))
         self._providers.append(provider)
         if signal == "traces":
-            self._application_tracer = Replayer(provider, self._identity, self.epoch)
-            self._application_tracer.attempt = self._replayer.attempt
+            self._application_tracer = StepTracer(provider, self._identity, self.epoch)
+            self._application_tracer.attempt = self._step_tracer.attempt
         else:
             private.tame()
             self._views.adopt(private.views_of(provider))
@@ -310,6 +310,6 @@ class Destinations:
         writer, self._unclaimed = self._unclaimed, None
         if writer is not None:
             with suppress(OSError):  # The folder's own thread reports it.
-                self._replayer.attempt = writer.attempt_number() or 1
+                self._step_tracer.attempt = writer.attempt_number() or 1
             if self._application_tracer is not None:
-                self._application_tracer.attempt = self._replayer.attempt
+                self._application_tracer.attempt = self._step_tracer.attempt

@@ -6,18 +6,18 @@ from opentelemetry.trace import StatusCode
 
 from otel_ml.store.notes import Note
 from otel_ml.telemetry import names
-from otel_ml.telemetry.spans import Replayer
+from otel_ml.telemetry.spans import StepTracer
 from otel_ml.telemetry.step import TRAIN, Step
 
 
-def emit(replayer: Replayer, note: Note, at: int, epoch: int) -> None:
+def emit(tracer: StepTracer, note: Note, at: int, epoch: int) -> None:
     """`at` is a stamp. An exception's message may quote the program's inputs, so it is left out."""
     data = note.data
     if note.step is None and data.get("cause") in ("signal", "interrupt"):
         return  # The usual end of a server.
     about = Step(at - int(data.get("seconds", 0) * 1e9))
     about.mode, about.number = note.mode or TRAIN, -1 if note.step is None else note.step
-    span = replayer.begin(about, sure=note.step is not None)
+    span = tracer.begin(about, sure=note.step is not None)
     span.update_name(note.kind)
     attributes = {
         names.INCIDENT_PHASE: data["phase"],

@@ -16,7 +16,7 @@ from otel_ml._faults import warn_once
 from otel_ml.telemetry import names
 from otel_ml.telemetry.aggregation import NO_EXAMPLES, Examples, Point, Total, fitted, tensor_point
 from otel_ml.telemetry.instruments import Instrument
-from otel_ml.telemetry.points import Column, Part, Points, Snapshots
+from otel_ml.telemetry.points import Column, Part, Points, SeriesAttributes, Snapshots
 from otel_ml.telemetry.views import Stream, Views
 from otel_ml.tensors import Summary
 
@@ -95,7 +95,7 @@ def attributes_of(common: Mapping[str, Any], instrument: Instrument, labels: Lab
 class _Series:
     __slots__ = ("attributes", "stream")
 
-    def __init__(self, stream: Stream, attributes: names.SeriesAttributes) -> None:
+    def __init__(self, stream: Stream, attributes: SeriesAttributes) -> None:
         self.stream, self.attributes = stream, attributes
 
 
@@ -207,7 +207,7 @@ class PointMeter(Meter):
         """Measurements whose surviving attributes are equal share a series."""
         if not self.cap.admits(instrument, key := (stream, *kept, *kept.values())):
             return None
-        return self._series.setdefault(key, _Series(stream, names.SeriesAttributes(kept)))
+        return self._series.setdefault(key, _Series(stream, SeriesAttributes(kept)))
 
 
 def _kept(stream: Stream, attributes: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """The names of our own spans, metrics and attributes."""
 
-from typing import Any
-
 SCOPE = "otel_ml"
 
 # Attributes
@@ -28,12 +26,13 @@ FINDING_SUBJECT = "ml.finding.subject"
 FINDING_EVIDENCE = "ml.finding.evidence"
 FINDING_ADVICE = "ml.finding.advice"
 ERROR_TYPE = "error.type"
-
-# The event, and the span that carries it into the trace of a step whose own span has left
-FINDING = "finding"
 INCIDENT_PHASE = "ml.incident.phase"
 STALL_WAITING = "ml.stall.waiting"
 STACK = "code.stacktrace"
+BUCKETS = "ml.buckets"  # Of a scope, not of a point.
+
+# The event, and the span that carries it into the trace of a step whose own span has left
+FINDING = "finding"
 
 # Metrics
 STEP_DURATION = "ml.step.duration"
@@ -53,15 +52,8 @@ DROPPED = "ml.telemetry.dropped"
 CPU_TIME = "ml.telemetry.cpu.time"
 ACCELERATOR_MEMORY = "ml.accelerator.memory"
 GC_DURATION = "ml.gc.duration"
+REFRESH = "ml.telemetry.refresh"  # It never has a point.
 TENSOR_PREFIX = "ml.tensor."
-
-
-class SeriesAttributes(dict[str, Any]):
-    """A series' attributes. They never change, so an exporter may keep its encoding of them here."""
-
-    json: str | None = None
-    protobuf: bytes | None = None
-    weight: int | None = None
 
 
 def step_span(mode: str) -> str:

@@ -15,11 +15,18 @@ from typing import Any
 from opentelemetry.sdk.metrics import export
 
 from otel_ml.telemetry.aggregation import Point, exponential_point
-from otel_ml.telemetry.names import SeriesAttributes
 from otel_ml.telemetry.views import Stream
 
 # Also for snapshots, each with a start time of its own: Prometheus refuses delta, or sums it up.
 _CUMULATIVE = export.AggregationTemporality.CUMULATIVE
+
+
+class SeriesAttributes(dict[str, Any]):
+    """A series' attributes. They never change, so an exporter may keep its encoding of them here."""
+
+    json: str | None = None
+    protobuf: bytes | None = None
+    weight: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from otel_ml._version import __version__
 from otel_ml.store.launch import Identity
 from otel_ml.telemetry import names, private
-from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, Interval, intervals, rank
+from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, Interval, intervals, precedence
 from otel_ml.telemetry.step import BATCH_SIZE, EVAL, LOSS, PREDICT, Step
 
 MAX_CHILDREN = 256
@@ -36,7 +36,7 @@ class _Ids(IdGenerator):
         return _trace_id.get() or self._random.getrandbits(128) or 1
 
 
-class Replayer:
+class StepTracer:
     """Beginning a span exports nothing, so it can be done on the program's thread and the rest on another."""
 
     def __init__(self, provider: trace.TracerProvider, identity: Identity, epoch: int) -> None:
@@ -135,7 +135,7 @@ def _shown(phases: list[Interval]) -> list[Interval]:
     shown: list[Interval] = []
     covered_until = 0
     for phase in phases:
-        if rank(phase.code):
+        if precedence(phase.code):
             covered_until = max(covered_until, phase.end)
             shown.append(phase)
         elif phase.end <= covered_until:

@@ -83,8 +83,8 @@ def intervals(stamps: list[int], start: int, end: int) -> list[Interval]:
     return sorted(cut, key=lambda each: (each.start, -each.end))
 
 
-def rank(code: int) -> int:
-    """Where phases overlap, the time goes to the highest rank, and within it to the innermost."""
+def precedence(code: int) -> int:
+    """Where phases overlap, the time goes to the highest precedence, and within it to the innermost."""
     return 2 if code == PAUSE else int(code >= WAIT)
 
 
@@ -97,7 +97,7 @@ def totals(phases: list[Interval]) -> dict[int, int]:
     previous = 0
     for at, closes, index in sorted(edges):
         if active:
-            owner = phases[max(active, key=lambda i: (rank(phases[i].code), i))].code
+            owner = phases[max(active, key=lambda i: (precedence(phases[i].code), i))].code
             owned[owner] = owned.get(owner, 0) + at - previous
         if closes:
             active.remove(index)

@@ -10,14 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 from otel_ml.collections import as_mode
-from otel_ml.store.table import FAILED, SKIPPED, StepBlock
+from otel_ml.store.table import ABSENT, FAILED, SKIPPED, Series, StepBlock
 from otel_ml.telemetry.rows import HEAD, SCALAR_NAMES
 from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, intervals, totals
 from otel_ml.telemetry.step import Step
 
 Column = npt.NDArray[np.int64]
-Series = tuple[Column, npt.NDArray[np.float64]]
-_ABSENT = -1
 _MAX_PATTERNS, _WORTH_A_MATRIX = 8, 8
 
 
@@ -66,7 +64,7 @@ def _sum_present(one: Column, other: Column) -> Column:
 
 def _phase_columns(flat: Column, offsets: Column, lengths: Column) -> dict[int, Column]:
     """Each phase's time in each row. Most steps repeat a pattern, and those are done all at once."""
-    columns: defaultdict[int, Column] = defaultdict(lambda: np.full(len(offsets), _ABSENT, np.int64))
+    columns: defaultdict[int, Column] = defaultdict(lambda: np.full(len(offsets), ABSENT, np.int64))
 
     def values(row: int) -> list[int]:
         """Up to its scalars."""

@@ -7,12 +7,10 @@ comes out. Views never select by attribute value, so one answer serves all of an
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from opentelemetry import trace
-from opentelemetry.context import Context
 from opentelemetry.sdk import metrics as sdk
 from opentelemetry.sdk.metrics import Histogram, MeterProvider, export, view
 from opentelemetry.sdk.resources import Resource
@@ -21,12 +19,12 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from otel_ml._version import __version__
 from otel_ml.telemetry import names
 from otel_ml.telemetry.instruments import Instrument
+from otel_ml.telemetry.sdk_instrument import SdkInstrument
 
 MAX_SCALE, MAX_SIZE = 3, 512  # As in `Collection.view`.
 
 # Picking an exemplar draws from the user's global `random`. OpenTelemetry 1.27 has none.
 _QUIET: Any = {"exemplar_filter": sdk.AlwaysOffExemplarFilter()} if hasattr(sdk, "ExemplarFilter") else {}
-_NO_SPAN = Context({"otel_ml": True})  # An empty one would stand for the current one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,45 +105,12 @@ class Views:
             default = view.ExplicitBucketHistogramAggregation(instrument.bounds)
         reader = export.InMemoryMetricReader(preferred_aggregation={Histogram: default})
         provider = MeterProvider([reader], Resource({}), shutdown_on_exit=False, views=self._views, **_QUIET)
-        record = Recording(provider.get_meter(names.SCOPE, __version__), instrument).record
+        record = SdkInstrument(provider.get_meter(names.SCOPE, __version__), instrument).record
         for value in values:
             record(value, dict.fromkeys(_default(instrument).keys, "probe"), None)
         data = reader.get_metrics_data()
         provider.shutdown()
         return data.resource_metrics[0].scope_metrics[0].metrics if data and data.resource_metrics else ()
-
-
-class Recording:
-    """An instrument, created on a real meter."""
-
-    def __init__(self, meter: Any, instrument: Instrument) -> None:
-        described = instrument.name, instrument.unit, instrument.description
-        if instrument.kind == "gauge":
-            self._record = meter.create_gauge(*described).set
-        elif instrument.kind == "counter":
-            self._record = meter.create_counter(*described).add
-        elif instrument.kind == "level":
-            self._record = meter.create_up_down_counter(*described).add
-        else:
-            try:
-                advice = instrument.bounds if instrument.kind == "duration" else None
-                self.histogram = meter.create_histogram(
-                    *described, explicit_bucket_boundaries_advisory=advice
-                )
-            except TypeError:  # Before OpenTelemetry 1.30.
-                self.histogram = meter.create_histogram(*described)
-            self._record = self.histogram.record
-        self._takes_context = "context" in self._record.__code__.co_varnames
-
-    def record(self, value: float, attributes: Mapping[str, Any], span: trace.SpanContext | None) -> None:
-        if self._takes_context:
-            self._record(value, attributes, context=_inside(span))
-        else:
-            self._record(value, attributes)
-
-
-def _inside(span: trace.SpanContext | None) -> Context:
-    return _NO_SPAN if span is None else trace.set_span_in_context(trace.NonRecordingSpan(span), _NO_SPAN)
 
 
 def _default(instrument: Instrument) -> Stream:

@@ -123,7 +123,7 @@ def timeline(cli, folder):
 def test_perfetto_has_every_step_and_every_span_on_tracks_where_they_nest(cli, tmp_path, caplog):
     run = writer(tmp_path / "run")
     run.append_steps(block(modes.TRAIN, [10, 20], {"forward": [4, -1]}, {"loss": [0.5, math.nan]}))
-    exporter = CollectionSpanExporter(writer=run)
+    exporter = CollectionSpanExporter(_writer=run)
     exporter.export([span("forward", 1, 5, number=2**40, odd=math.nan), span("earlier", -1, 3)])
     run.append_line("spans", '{"resourceSpans": [{"scopeSpans": [{"spans": [3]}]}]}')
     exporter.export([span("parent", 0, 10), span("straddling", 8, 12)])

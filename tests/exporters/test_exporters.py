@@ -236,7 +236,7 @@ def test_global_steps_are_stable_distinct_and_ordered_within_a_mode(arrivals):
 
 def test_a_callers_writer_gets_only_lines_and_stays_open(tmp_path):
     writer = RunWriter(tmp_path, run_id="a", launch="a")
-    spans, metrics = CollectionSpanExporter(writer=writer), CollectionMetricExporter(writer=writer)
+    spans, metrics = CollectionSpanExporter(_writer=writer), CollectionMetricExporter(_writer=writer)
     spans.export([span("train step", 1)])
     metrics.export(metrics_data(gauge("ml.loss", 1.0)))
     spans.shutdown()

@@ -8,7 +8,7 @@ import pytest
 import otel_ml
 from otel_ml.recording import api, budget, run
 from otel_ml.recording.budget import Pace
-from otel_ml.telemetry.spans import Replayer
+from otel_ml.telemetry.spans import StepTracer
 
 
 @pytest.fixture
@@ -26,8 +26,8 @@ def clock(monkeypatch):
     monkeypatch.setattr(run, "now", lambda: clock.at)
     monkeypatch.setattr(api, "now", lambda: clock.at)
     monkeypatch.setattr(time, "thread_time_ns", clock.cpu)
-    finish = Replayer.finish
-    monkeypatch.setattr(Replayer, "finish", lambda *arguments: (clock.cpu(), finish(*arguments)))
+    finish = StepTracer.finish
+    monkeypatch.setattr(StepTracer, "finish", lambda *arguments: (clock.cpu(), finish(*arguments)))
     monkeypatch.setattr(budget, "_run_queue_wait", lambda: 0)
     return clock
 

@@ -23,11 +23,13 @@ def step_of(marked):
 
 
 def moment_by_moment(step):
-    """Each nanosecond goes to the open phase of the highest rank, and among those to the innermost."""
+    """Each nanosecond goes to the open phase of the highest precedence, and among those to the innermost."""
     owned = {}
     cut = stamps.intervals(step.stamps, step.start, step.end)
     for moment in range(step.start, step.end):
-        active = [(stamps.rank(p.code), i, p.code) for i, p in enumerate(cut) if p.start <= moment < p.end]
+        active = [
+            (stamps.precedence(p.code), i, p.code) for i, p in enumerate(cut) if p.start <= moment < p.end
+        ]
         name = stamps.PHASE_NAMES[max(active)[2]] if active else "other"
         owned[name] = owned.get(name, 0) + 1
     return owned

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-from otel_ml.telemetry.names import SeriesAttributes
+from otel_ml.telemetry.points import SeriesAttributes
 
 __all__ = ["INT64", "attribute_list", "double", "quote", "resource_head", "scope_head", "series_attributes"]
 

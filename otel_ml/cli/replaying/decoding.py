@@ -15,7 +15,8 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from otel_ml.telemetry.aggregation import Point
-from otel_ml.telemetry.names import TENSOR_PREFIX, SeriesAttributes
+from otel_ml.telemetry.names import TENSOR_PREFIX
+from otel_ml.telemetry.points import SeriesAttributes
 from otel_ml.telemetry.views import Stream
 
 Json = dict[str, Any]

@@ -13,7 +13,7 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from otel_ml._version import __version__
 from otel_ml.telemetry import names
 from otel_ml.telemetry.aggregation import Point
-from otel_ml.telemetry.points import Column, Part, Snapshots, as_metrics, parts_of
+from otel_ml.telemetry.points import Column, Part, SeriesAttributes, Snapshots, as_metrics, parts_of
 from otel_ml.telemetry.views import Stream
 
 SCOPE = InstrumentationScope(names.SCOPE, __version__)
@@ -46,7 +46,7 @@ def weigh_points(points: Iterable[tuple[Stream, Point]]) -> int:
     return weight
 
 
-def _weigh_series(attributes: names.SeriesAttributes) -> int:
+def _weigh_series(attributes: SeriesAttributes) -> int:
     attributes.weight = 40 + len(str(attributes))
     return attributes.weight
 

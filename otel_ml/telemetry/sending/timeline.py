@@ -28,8 +28,8 @@ class Timeline:
         self._given = 0  # And as it was given.
         self._taken = 0  # `time` at the last `take`.
         self._points = Points()
-        self._crowd: set[int] = set()  # The series that have a point in the latest millisecond.
-        self._born: set[int] = set()
+        self._occupied: set[int] = set()  # The series that have a point in the latest millisecond.
+        self._started: set[int] = set()
         self._names: dict[str, str] = {}
         self._streams: set[Stream] = set()
 
@@ -59,8 +59,8 @@ class Timeline:
         if column.time_unix_nano != self._given:
             self._advance(column.time_unix_nano, always=False)
         series = set(map(id, column.attributes))
-        if self._crowd.isdisjoint(series):
-            self._crowd |= series
+        if self._occupied.isdisjoint(series):
+            self._occupied |= series
             self._points.append((stream, replace(column, time_unix_nano=self.time)))
         else:
             for point in column:
@@ -68,13 +68,13 @@ class Timeline:
 
     def _add_point(self, stream: Stream, point: Point) -> None:
         total, series = stream.is_total, id(point.attributes)
-        if point.time_unix_nano != self._given or (total and series in self._crowd):
+        if point.time_unix_nano != self._given or (total and series in self._occupied):
             self._advance(point.time_unix_nano, always=total)
-        if series in self._crowd:
+        if series in self._occupied:
             return
-        self._crowd.add(series)
-        if total and series not in self._born:
-            self._be_born(stream, point)
+        self._occupied.add(series)
+        if total and series not in self._started:
+            self._start_from_zero(stream, point)
         moved = point if self.time == self._given else replace(point, time_unix_nano=self.time)
         self._points.append((stream, moved))
 
@@ -83,11 +83,11 @@ class Timeline:
         time = max(given, (self.time // _MILLISECOND + 1) * _MILLISECOND)
         if time - given <= MAX_LEAD or always:
             self.time = time
-            self._crowd.clear()
+            self._occupied.clear()
 
-    def _be_born(self, stream: Stream, point: Point) -> None:
+    def _start_from_zero(self, stream: Stream, point: Point) -> None:
         """A total starts from zero, or `rate` would miss all that came before its first point."""
-        self._born.add(id(point.attributes))
+        self._started.add(id(point.attributes))
         first = self._points.parts[0][1].time_unix_nano if self._points else self.time
         time = self._taken or min(point.start_time_unix_nano, first)
         if time // _MILLISECOND < self.time // _MILLISECOND and time >= point.start_time_unix_nano:

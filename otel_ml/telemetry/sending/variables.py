@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import base64
 import math
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
-from urllib.parse import unquote, unquote_plus
 
 from otel_ml._faults import warn_once
 from otel_ml.telemetry import limits
+from otel_ml.telemetry.sending import credentials
 
 Signal = Literal["traces", "metrics"]
 SIGNALS: tuple[Signal, Signal] = ("traces", "metrics")
@@ -27,19 +26,7 @@ _NUMBERS = re.compile(
     r"|EXPORTER_OTLP_(TRACES_|METRICS_)?TIMEOUT|EXPORTER_PROMETHEUS_PORT)"
 )
 _SAMPLERS = ("always_on", "always_off", "traceidratio")
-_FILES = ("CERTIFICATE", "CLIENT_KEY", "CLIENT_CERTIFICATE")
 _EXPORT_TIMEOUTS = {"traces": "OTEL_BSP_EXPORT_TIMEOUT", "metrics": "OTEL_METRIC_EXPORT_TIMEOUT"}
-_SECRET = re.compile(r"token(?![is])|secret|passw|credential|(api|access).?key|auth(?!or$)", re.I)
-# A password may hold any character, so all up to the last `@` counts as credentials.
-_ADDRESS = re.compile(
-    r"(?P<scheme>\w+://)?(?P<user>.*@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<query>.*)", re.S
-)
-# Unless that `@` is plainly in the value of a query.
-_WITH_QUERY = re.compile(
-    r"(?P<scheme>\w+://)?(?P<user>.*?@)??(?P<host>([\w.-]+|\[[^]]*\])(:\d+)?)(?P<path>/[^?#@]*)?"
-    r"(?P<query>\?[^@=]*=.*)",
-    re.S,
-)
 
 
 class Misconfigured(Exception):
@@ -58,50 +45,40 @@ class Endpoint:
 
     @property
     def host(self) -> str:
-        return _parts(self.url)["host"]
+        return credentials.url_parts(self.url)["host"]
 
     @property
     def shown(self) -> str:
-        return without_credentials(self.url)
+        return credentials.bare_url(self.url)
 
     def hide_credentials(self, text: str) -> str:
         """For what a library or a server says, which may quote the request, or only its token."""
-        parts = _parts(self.url)
-        user = parts["user"].removesuffix("@")
-        basic = unquote(user if ":" in user else f"{user}:").encode("latin-1", "replace")
-        pairs = (*otlp(self.signal, "HEADERS")[1].split(","), *parts["query"][1:].split("&"))
-        given = {*user.split(":", 1), *(pair.split("=", 1)[-1].strip() for pair in pairs)}
-        forms = {form for each in given for form in (each, unquote(each), unquote_plus(each))}
-        secrets = forms | {each.split()[-1] for each in forms if each.strip()}  # As in `Bearer token`.
-        secrets |= {base64.b64encode(basic).decode()} if user else set()
-        for secret in sorted(secrets, key=len, reverse=True):
-            text = text.replace(secret, "***") if len(secret) > 3 else text
-        return text
+        return credentials.hidden_in(text, self.url, otlp(self.signal, "HEADERS")[1])
 
 
 def endpoint(signal: Signal, given: str = "") -> Endpoint:
     """One that is `given` replaces the variables', and serves both signals as the general one does."""
     name, url = ("the endpoint", given) if given else otlp(signal, "ENDPOINT")
-    guess = GRPC if _parts(url)["host"].endswith(":4317") else HTTP
+    guess = GRPC if credentials.url_parts(url)["host"].endswith(":4317") else HTTP
     named = next(filter(None, map(_ALIASES.get, _listed(signal))), None)
     protocol = named or _choice(signal, "PROTOCOL", (GRPC, HTTP), guess)
-    parts = _parts(url or f"http://localhost:{4317 if protocol == GRPC else 4318}")
+    parts = credentials.url_parts(url or f"http://localhost:{4317 if protocol == GRPC else 4318}")
     scheme = parts["scheme"].lower()
     if protocol == GRPC:
         url = scheme + parts["host"] if parts["host"] and (scheme or parts["user"] or parts["query"]) else url
     elif scheme not in ("http://", "https://") or not parts["host"]:
-        raise Misconfigured(f"{name} must start with http:// or https://, not {without_credentials(url)!r}")
+        raise Misconfigured(f"{name} must start with http:// or https://, not {credentials.bare_url(url)!r}")
     else:
         path = parts["path"] if signal.upper() in name else f"{parts['path'].rstrip('/')}/v1/{signal}"
         url = scheme + parts["user"] + parts["host"] + path + parts["query"]
     if scheme != "http://":
-        for name, path in filter(all, (otlp(signal, suffix) for suffix in _FILES)):
-            if _is_contents(path):
+        for name, path in filter(all, (otlp(signal, suffix) for suffix in credentials.FILES)):
+            if credentials.is_contents(path):
                 raise Misconfigured(f"{name} must be the path of a certificate or key, not its contents")
             if not os.access(path, os.R_OK):
                 raise Misconfigured(f"{name} names the certificate or key {path!r}, which cannot be read")
     name, headers = otlp(signal, "HEADERS")
-    if "***" in map(_header_name, filter(str.strip, headers.split(","))):
+    if "***" in map(credentials.header_name, filter(str.strip, headers.split(","))):
         warn_once(name, f"{name} must be name=value pairs with commas between; what is not is left out")
     compression = _choice(signal, "COMPRESSION", ("none", "gzip", "deflate"), "none")
     return Endpoint(signal, protocol, url, _timeout(signal), compression)
@@ -130,16 +107,7 @@ def in_force() -> Iterator[tuple[str, str]]:
     """The standard variables that are set, with credentials hidden."""
     for name in sorted(os.environ):
         if name.startswith("OTEL_") and not name.startswith("OTEL_ML_") and (value := text(name)):
-            if name.endswith("ENDPOINT"):
-                yield name, without_credentials(value)
-            elif name.endswith(("HEADERS", "HEADER")):
-                yield name, ",".join(map(_header_name, value.split(",")))
-            elif name.endswith(_FILES):
-                yield name, "***" if _is_contents(value) else value
-            elif is_secret(name) or name.endswith("KEY"):
-                yield name, "***"
-            else:
-                yield name, ",".join(map(_unless_secret, re.sub(r"://\S*@", "://***@", value).split(",")))
+            yield name, credentials.shown(name, value)
 
 
 def problems() -> Iterator[str]:
@@ -155,32 +123,6 @@ def problems() -> Iterator[str]:
         yield f"OTEL_TRACES_SAMPLER must be {allowed}, not {sampler!r}"
     elif kind == "traceidratio" and share and not 0 <= _float(share) <= 1:
         yield f"OTEL_TRACES_SAMPLER_ARG must be a number from 0 to 1, not {share!r}"
-
-
-def _is_contents(value: str) -> bool:
-    """Of a key's file, as it is or in base64, where its path belongs."""
-    return "-----BEGIN" in value or value.startswith("LS0tLS1CRUdJT") or "\n" in value
-
-
-def is_secret(key: str) -> bool:
-    return bool(_SECRET.search(key))
-
-
-def _header_name(pair: str) -> str:
-    """What is no `name=value` may be a token that was pasted alone."""
-    match = re.match(r"\s*([\w-]+)\s*=[^=]", pair)
-    return f"{match[1]}=***" if match else "***"
-
-
-def _unless_secret(pair: str) -> str:
-    key, equals, _ = pair.partition("=")
-    return f"{key}=***" if equals and is_secret(key) else pair
-
-
-def without_credentials(url: str) -> str:
-    parts = _parts(url)
-    user, query = "***@" * bool(parts["user"]), "?***" * bool(parts["query"])
-    return parts["scheme"] + user + parts["host"] + parts["path"] + query
 
 
 def text(variable: str) -> str:
@@ -226,9 +168,3 @@ def _timeout(signal: Signal) -> float:
     # The specification says milliseconds and Python's exporters read seconds, so people write either.
     given = number(otlp(signal, "TIMEOUT")[0], 10)
     return min(given / 1000 if given >= 100 else given, number(_EXPORT_TIMEOUTS[signal], 30_000) / 1000)
-
-
-def _parts(url: str) -> dict[str, str]:
-    match = _WITH_QUERY.fullmatch(url) or _ADDRESS.fullmatch(url)
-    assert match is not None  # Every part may be empty.
-    return match.groupdict("")

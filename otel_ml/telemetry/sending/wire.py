@@ -17,8 +17,7 @@ from opentelemetry.sdk.metrics import export
 from otel_ml.store.counts import varints
 from otel_ml.store.protobuf import FIXED64, bytes_field, double_field, int_field, tag
 from otel_ml.telemetry.aggregation import figures_of
-from otel_ml.telemetry.names import SeriesAttributes
-from otel_ml.telemetry.points import Column, Snapshots, parts_of
+from otel_ml.telemetry.points import Column, SeriesAttributes, Snapshots, parts_of
 
 _START, _TIME, _COUNT, _DOUBLE, _INT, _ZEROS = (tag(number, FIXED64)[0] for number in (2, 3, 4, 4, 6, 7))
 _pack_double, _pack_int = struct.Struct("<BQBQBd").pack, struct.Struct("<BQBQBq").pack

@@ -14,7 +14,7 @@ import otel_ml
 from otel_ml import component
 from otel_ml.recording.components import Block, Component, ledger
 from otel_ml.recording.components import record as record_call
-from otel_ml.telemetry import bulk
+from otel_ml.telemetry import private_histograms
 from otel_ml.telemetry.instruments import DURATION_BOUNDS
 from tests.tools import free_ports
 
@@ -108,8 +108,8 @@ def test_the_applications_reader_finds_every_call_so_far(application):
     ],
 )
 def test_a_batch_counts_under_the_applications_views_and_readers(application, monkeypatch, at_once, options):
-    assert bulk.works()
-    monkeypatch.setattr(bulk, "works", lambda: at_once)
+    assert private_histograms.works()
+    monkeypatch.setattr(private_histograms, "works", lambda: at_once)
     readers = [InMemoryMetricReader(), InMemoryMetricReader({Histogram: AggregationTemporality.DELTA})]
     provider = MeterProvider(readers, views=[view.View(instrument_name="ml.component.duration", **options)])
     seconds = np.arange(1, 1001) / 1000
