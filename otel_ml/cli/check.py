@@ -5,18 +5,16 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import shutil
-import sys
 import textwrap
 import time
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from otel_ml._faults import printable
 from otel_ml._text import counted, duration
 from otel_ml.cli import terminal
-from otel_ml.cli.arguments import add_run_arguments
+from otel_ml.cli.arguments import add_command, add_json_argument, add_run_arguments
 from otel_ml.cli.progress import Progress
 from otel_ml.settings import Settings, resolve, rules
 from otel_ml.settings.given import Given
@@ -32,34 +30,29 @@ _START_SECONDS = 30.0
 _SILENT_SECONDS = (
     180.0  # A job of ours notes its memory twice a minute, even when it hangs. smdebug's do not.
 )
-_PARTS = 1000
-
-_EXAMPLES = """\
-examples:
-  otel-ml check runs/first
-  otel-ml check runs/first --follow
-  otel-ml check runs/first --rules input_bound.share=0.5,overfit=off
-  otel-ml check runs/first --custom-rules my_rules.py --json
-
-The status is 0 with no finding, 1 with any, and 2 for bad input or if a rule raised and nothing was found.
-"""
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "check",
-        help="say what is wrong with a run",
+        _check,
+        summary="say what is wrong with a run",
         description="Run the rules on a run, ours or smdebug's, finished or live.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        examples={
+            "otel-ml check runs/first": "Print each finding, with its evidence and what to try.",
+            "otel-ml check runs/first --follow": "Watch a job that is running.",
+            "otel-ml check runs/first --rules input_bound.share=0.5,overfit=off": "Tune the rules.",
+            "otel-ml check runs/first --custom-rules my_rules.py --json": "Add your own, and print JSON.",
+        },
+        status="0 with no finding, 1 with any, and 2 for bad input or if a rule raised and none was found.",
     )
     add_run_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print strict JSON")
+    add_json_argument(parser)
     parser.add_argument(
         "--follow", action="store_true", help="print findings as they come, until the run ends"
     )
     add_rule_arguments(parser)
-    parser.set_defaults(handler=_check)
 
 
 def add_rule_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,11 +75,10 @@ def _check(arguments: argparse.Namespace) -> int:
     run = _open(arguments)
     checker = Checker(run, settings)
     finished = run.finished
-    bar = Progress("check", _PARTS)
-    checker.advance(bar.part(_PARTS))
-    bar.close()
+    with Progress("Reading") as progress:
+        checker.advance(progress)
     if arguments.follow and not finished:
-        _follow(run, checker, sys.stderr if arguments.json else sys.stdout)
+        _follow(run, checker, arguments.json)
     checker.finish()
     diagnosis = checker.diagnosis()
     if arguments.json:
@@ -121,13 +113,13 @@ def _open(arguments: argparse.Namespace) -> Run:
             if time.monotonic() >= deadline:
                 raise
         if not told:
-            terminal.say(printable(f"otel-ml: waiting for a run in {arguments.folder}"), sys.stderr)
+            terminal.warn(f"waiting for a run in {arguments.folder}")
         told = True
         time.sleep(_POLL_SECONDS)
 
 
-def _follow(run: Run, checker: Checker, stream: TextIO) -> None:
-    """Until the run ends, is gone, or Ctrl-C."""
+def _follow(run: Run, checker: Checker, aside: bool) -> None:
+    """Print findings, on stderr if `aside`, until the run ends or is gone, nobody reads, or Ctrl-C."""
     from otel_ml.diagnosis.causes import identity
     from otel_ml.store.notes import MEMORY
 
@@ -142,11 +134,15 @@ def _follow(run: Run, checker: Checker, stream: TextIO) -> None:
             for finding in checker.diagnosis().findings:
                 if (key := (*identity(finding), finding.worker)) not in said:
                     said.add(key)
-                    terminal.say("\n".join([*_finding(finding, run.num_workers > 1), ""]), stream)
+                    text = "\n".join([*_finding(finding, run.num_workers > 1), ""])
+                    if aside:
+                        terminal.aside(text)
+                    elif not terminal.say(text):
+                        return
             if checker.items != items:
                 items, heard = checker.items, time.monotonic()
             elif started - heard > patience:
-                terminal.say(f"otel-ml: nothing new for {duration(patience)}; the job seems gone", sys.stderr)
+                terminal.warn(f"nothing new for {duration(patience)}; the job seems gone")
                 return
             time.sleep(max(_POLL_SECONDS, 4 * (time.monotonic() - started)))
 
@@ -186,7 +182,7 @@ def _finding(finding: Finding, several: bool) -> list[str]:
 
 
 def _wrapped(label: str, text: str, hanging: int = 0) -> list[str]:
-    width, indent = min(max(shutil.get_terminal_size().columns, 40), 100), " " * (len(label) + hanging)
+    width, indent = terminal.width(), " " * (len(label) + hanging)
     return textwrap.wrap(
         printable(text), width, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False
     )

@@ -7,20 +7,27 @@ import math
 from typing import Any
 
 from otel_ml.cli import terminal
+from otel_ml.cli.arguments import add_command, add_json_argument
 from otel_ml.cli.progress import Progress
 from otel_ml.settings import SettingError
 
 _FOUND_SOMETHING = 1
-_WORK = 1000
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "compare",
-        help="say how a run differs from another",
+        _compare,
+        summary="say how a run differs from another",
         description="Say which hyperparameters differ, what got slower in B beyond the noise, and where the "
-        "losses and tensors part ways. The status is 1 if it finds any of those.",
-        epilog="example: otel-ml compare runs/main runs/change --fail-over 5%",
+        "losses and tensors part ways.",
+        examples={
+            "otel-ml compare runs/first runs/second": "What changed in the second run?",
+            "otel-ml compare runs/first runs/second --fail-over 5%": "In CI: fail only on a slowdown.",
+            "otel-ml compare runs/first runs/first --attempts 1 2": "Two launches into one folder.",
+        },
+        status="0 if the runs agree, 1 if they differ or B is slower, 2 for bad input.",
     )
     parser.add_argument("first", metavar="A", help="the run to compare with: a folder, or s3://bucket/prefix")
     parser.add_argument("second", metavar="B", help="the run to judge")
@@ -44,9 +51,8 @@ def register(subparsers: Any) -> None:
         metavar="X",
         help="the relative difference up to which two values agree (default: %(default)s)",
     )
-    parser.add_argument("--json", action="store_true", help="print strict JSON, with times in seconds")
+    add_json_argument(parser)
     parser.add_argument("--all", action="store_true", help="cut no list short")
-    parser.set_defaults(handler=_compare)
 
 
 def _compare(arguments: argparse.Namespace) -> int:
@@ -55,9 +61,8 @@ def _compare(arguments: argparse.Namespace) -> int:
     from otel_ml.cli.contents import Contents
 
     first, second = map(Contents, (arguments.first, arguments.second), arguments.attempts or (None, None))
-    progress = Progress("Reading", _WORK)
-    comparison = compare(first, second, arguments.tolerance, progress.part(_WORK))
-    progress.close()
+    with Progress("Reading") as progress:
+        comparison = compare(first, second, arguments.tolerance, progress)
     limit = arguments.fail_over
     failed = comparison.differs if limit is None else bool(comparison.slower_than(limit))
     terminal.say(

@@ -9,7 +9,7 @@ from typing import Any
 
 from otel_ml._faults import printable
 from otel_ml.cli import terminal
-from otel_ml.cli.arguments import add_run_arguments
+from otel_ml.cli.arguments import add_command, add_run_arguments
 
 # Each format's default target, and what to do with it.
 _FORMATS = {
@@ -20,16 +20,23 @@ _FORMATS = {
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "export",
-        help="convert a run for TensorBoard, Perfetto or a spreadsheet",
+        _export,
+        summary="convert a run for TensorBoard, Perfetto or a spreadsheet",
         description="Write a run in another tool's format. The run itself is never changed.",
-        epilog="example: otel-ml export runs/first --to perfetto --out trace.json",
+        examples={
+            "otel-ml export runs/first --to tensorboard": "Write first-tensorboard/, for --logdir.",
+            "otel-ml export runs/first --to perfetto --out trace.json": "Write a timeline of every step.",
+            "otel-ml export runs/first --to csv --out tables": "Write four tables into a folder.",
+        },
     )
     add_run_arguments(parser)
     parser.add_argument("--to", required=True, type=str.lower, choices=_FORMATS, help="the format")
-    parser.add_argument("--out", metavar="PATH", help="a folder, or for perfetto a file (default: after DIR)")
-    parser.set_defaults(handler=_export)
+    parser.add_argument(
+        "-o", "--out", metavar="PATH", help="a folder, or for perfetto a file (default: named after DIR)"
+    )
 
 
 def _export(arguments: argparse.Namespace) -> int:

@@ -1,41 +1,42 @@
-"""A progress bar on stderr: redrawn in a terminal, and a line now and then in a log."""
+"""A progress bar on stderr, for a person who waits at a terminal. It leaves no trace."""
 
 from __future__ import annotations
 
+import os
 import sys
 import time
-from collections.abc import Callable
 
-_WIDTH = 40
-_TERMINAL_SECONDS, _LOG_SECONDS = 0.1, 10.0
+from otel_ml.cli import terminal
+
+_FIRST_SECONDS, _REDRAW_SECONDS = 0.5, 0.1
 
 
 class Progress:
-    def __init__(self, label: str, total: int) -> None:
-        self._label, self._total, self._done = label, max(total, 1), 0
-        self._terminal = sys.stderr.isatty()
-        self._drawn = self._began = time.monotonic()
+    """A context manager. Call it with the share of the work that is done."""
 
-    def advance(self, amount: int) -> None:
-        self._done += amount
-        if time.monotonic() - self._drawn >= (_TERMINAL_SECONDS if self._terminal else _LOG_SECONDS):
-            # The cursor goes back, so that a warning overwrites the bar instead of trailing it.
-            self._draw(min(self._done / self._total, 0.99), "\r" if self._terminal else "\n")
+    def __init__(self, label: str) -> None:
+        self._label, self._drawn = label, ""
+        self._due = time.monotonic() + _FIRST_SECONDS if _is_wanted() else float("inf")
 
-    def part(self, amount: int) -> Callable[[float], None]:
-        """For work worth `amount` from here on, which tells what share of it is done."""
-        start = self._done
-        return lambda share: self.advance(start + round(share * amount) - self._done)
+    def __enter__(self) -> Progress:
+        return self
 
-    def finish(self) -> None:
-        self._draw(1.0, "\n")
+    def __call__(self, share: float) -> None:
+        if time.monotonic() >= self._due:
+            share, room = min(share, 0.99), terminal.width() // 2
+            self._draw(f"{self._label:8}[{'#' * int(share * room):-<{room}}] {share:4.0%}")
+            self._due = time.monotonic() + _REDRAW_SECONDS
 
-    def close(self) -> None:
-        """Finish, unless the work was too short for a bar to appear."""
-        if self._drawn != self._began:
-            self.finish()
+    def __exit__(self, *_: object) -> None:
+        if self._drawn:
+            self._draw(" " * len(self._drawn))
 
-    def _draw(self, share: float, end: str) -> None:
-        bar = "#" * int(share * _WIDTH)
-        print(f"{self._label:8}[{bar:-<{_WIDTH}}] {share:4.0%}", end=end, file=sys.stderr, flush=True)
-        self._drawn = time.monotonic()
+    def _draw(self, line: str) -> None:
+        """The cursor goes back, so that a warning overwrites the bar instead of trailing it."""
+        print(line, end="\r", file=sys.stderr, flush=True)
+        self._drawn = line
+
+
+def _is_wanted() -> bool:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return not plain and sys.stderr is not None and sys.stderr.isatty()

@@ -8,7 +8,7 @@ from typing import Any
 from otel_ml._faults import printable
 from otel_ml._text import counted
 from otel_ml.cli import terminal
-from otel_ml.cli.arguments import add_run_arguments
+from otel_ml.cli.arguments import add_command, add_run_arguments
 from otel_ml.settings import SettingError
 from otel_ml.store.errors import RunError
 
@@ -16,12 +16,19 @@ _NOUNS = {"traces": "spans", "metrics": "metric points"}
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "replay",
-        help="send a stored run to an OTLP endpoint, or a spool to S3",
+        _replay,
+        summary="send a stored run to an OTLP endpoint, or a spool to S3",
         description="Send a stored run's spans and metrics, with their original times. "
         "The OTEL_EXPORTER_OTLP_* variables apply, as in a live run.",
-        epilog="example: otel-ml replay runs/first --endpoint http://localhost:4318",
+        examples={
+            "otel-ml replay runs/first --endpoint http://localhost:4318": "Send a run to a Collector.",
+            "otel-ml replay runs/first": "Send it to OTEL_EXPORTER_OTLP_ENDPOINT.",
+            "otel-ml replay --upload SPOOL": "Finish an upload to S3. The run's warning named the spool.",
+        },
+        status="0 if all was delivered, or else 2.",
     )
     add_run_arguments(parser)
     parser.add_argument("--endpoint", metavar="URL", help="for both signals, in place of the variables")
@@ -30,7 +37,6 @@ def register(subparsers: Any) -> None:
         action="store_true",
         help="the folder is a spool that S3 did not get: send it, and delete it",
     )
-    parser.set_defaults(handler=_replay)
 
 
 def _upload(arguments: argparse.Namespace) -> int:
@@ -72,10 +78,9 @@ def _replay(arguments: argparse.Namespace) -> int:
     if not (links := [link for link in links if replay.size(link.signal)]):
         raise RunError(f"{arguments.folder} holds nothing of the signals that have an endpoint")
     for link in links:
-        replay.send(link, progress := Progress(link.signal, replay.size(link.signal)))
+        with Progress(link.signal) as progress:
+            replay.send(link, progress)
         if count := replay.sent[link.signal]:
-            if link.signal not in replay.failed:
-                progress.finish()
             terminal.say(printable(f"Sent {count:,} {_NOUNS[link.signal]} to {link.address}"))
     if replay.failed or not replay.sent.total():
         raise RunError("not all of the run was delivered" if replay.sent.total() else "nothing was delivered")

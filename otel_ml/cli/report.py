@@ -8,25 +8,28 @@ from typing import Any
 
 from otel_ml._faults import printable
 from otel_ml.cli import terminal
-from otel_ml.cli.arguments import add_run_arguments
+from otel_ml.cli.arguments import add_command, add_run_arguments
 from otel_ml.cli.check import add_rule_arguments, rule_settings
 from otel_ml.cli.progress import Progress
 from otel_ml.settings import SettingError
 
-_WORK = 1000
-
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "report",
-        help="write a run's verdict and charts as one HTML file",
+        _report,
+        summary="write a run's verdict and charts as one HTML file",
         description="Write one HTML file that needs no network: the verdict, then the charts behind it.",
-        epilog="example: otel-ml report runs/first --out first.html",
+        examples={
+            "otel-ml report runs/first": "Write first-report.html.",
+            "otel-ml report runs/first --out page.html --rules overfit=off": "Name it, and skip a rule.",
+        },
+        status="0 whatever the verdict, or 2 for bad input.",
     )
     add_run_arguments(parser)
-    parser.add_argument("-o", "--out", metavar="PATH", help="the file to write (default: after DIR)")
+    parser.add_argument("-o", "--out", metavar="PATH", help="the file to write (default: named after DIR)")
     add_rule_arguments(parser)
-    parser.set_defaults(handler=_report)
 
 
 def _report(arguments: argparse.Namespace) -> int:
@@ -42,9 +45,8 @@ def _report(arguments: argparse.Namespace) -> int:
     target = Target(arguments.out or name, run_folder=arguments.folder)
     # Opened first, so that a path which cannot be written does not cost the wait.
     with target.single_file(name) as file:
-        progress = Progress("Reading", _WORK)
-        report = page.render(contents, plotly, settings, progress.part(_WORK))
-        progress.close()
+        with Progress("Reading") as progress:
+            report = page.render(contents, plotly, settings, progress)
         file.write(report.html.encode())
     if not target.is_stream:
         terminal.say(f"{report.headline}.\nWrote {printable(target.path)}")

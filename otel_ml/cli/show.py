@@ -6,20 +6,25 @@ import argparse
 from typing import Any
 
 from otel_ml.cli import terminal
-from otel_ml.cli.arguments import add_run_arguments
+from otel_ml.cli.arguments import add_command, add_json_argument, add_run_arguments
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "show",
-        help="summarise a run",
+        _show,
+        summary="summarise a run",
         description="Print where a run's time went, how its loss moved, and its tensors' statistics.",
-        epilog="example: otel-ml show runs/first --json",
+        examples={
+            "otel-ml show runs/first": "Summarise a run, finished or live.",
+            "otel-ml show runs/first --attempt 1 --all": "Its first launch, with every tensor.",
+            "otel-ml show runs/first --json": "For a script. Times are in seconds.",
+        },
     )
     add_run_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print strict JSON, with times in seconds")
+    add_json_argument(parser)
     parser.add_argument("--all", action="store_true", help="cut no list short, and check every saved step")
-    parser.set_defaults(handler=_show)
 
 
 def _show(arguments: argparse.Namespace) -> int:

@@ -38,7 +38,7 @@ def test_yesterdays_run_arrives_with_its_own_times(backends, cli, stored, run_id
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc" if protocol == "grpc" else "")
     for _ in range(2):  # A second time changes nothing.
         status, out, err = cli("replay", stored.folder, "--endpoint", getattr(backends, protocol))
-        assert status == 0 and "Sent 54 spans" in out and err.count("100%") == 2
+        assert status == 0 and "Sent 54 spans" in out and not err
     table = stored.run.step_table()
     (spans,) = eventually(lambda: backends.jaeger.find(run_id, '{"ml.step": "3"}'))
     assert [span["operationName"] for span in spans] == ["train step", "data", "forward"]

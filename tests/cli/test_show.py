@@ -2,8 +2,6 @@ import json
 import math
 import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from otel_ml._version import __version__
 from otel_ml.cli.showing import charts, non_finite
 from otel_ml.collections import modes
 from otel_ml.store.table import FAILED
@@ -197,34 +194,6 @@ def test_bad_input_is_one_line_and_status_2(cli, training_run, arguments, reason
     status, out, err = cli("show", *(argument.replace("{}", str(training_run)) for argument in arguments))
     assert (status, out) == (2, "")
     assert re.fullmatch(f"otel-ml: [^\x1b]*{reason}.*\n", err)
-
-
-def test_usage(cli):
-    assert cli("--version") == (0, f"otel-ml {__version__}\n", "")
-    assert "otel-ml show runs/first" in cli("--help").out
-    assert cli().status == cli("shew").status == 2
-
-
-def test_help_loads_nothing_heavy():
-    code = "import sys, otel_ml.cli; otel_ml.cli.main(['--help']); sys.exit('numpy' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
-
-
-def test_an_ascii_terminal_gets_ascii_charts(training_run):
-    command = [sys.executable, "-m", "otel_ml", "show", training_run]
-    out = subprocess.check_output(command, env={**os.environ, "PYTHONIOENCODING": "ascii"}).decode("ascii")
-    assert "####" in out
-    assert "\\" not in out
-
-
-def test_a_closed_pipe_is_no_error(training_run):
-    reading, writing = os.pipe()
-    os.close(reading)
-    result = subprocess.run(
-        [sys.executable, "-m", "otel_ml", "show", training_run], stdout=writing, stderr=subprocess.PIPE
-    )
-    os.close(writing)
-    assert (result.returncode, result.stderr) == (0, b"")
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 
 from otel_ml._faults import warn_once
 from otel_ml.cli.contents import Contents
-from otel_ml.cli.progress import Progress
 from otel_ml.cli.replaying import decoding, rebuilding
 from otel_ml.settings import resolve
 from otel_ml.store.folder import open_folder
@@ -31,6 +30,8 @@ from otel_ml.telemetry.sending.variables import Signal
 _STREAMS = {"traces": "spans", "metrics": "metrics"}
 _FIRST_PATIENCE, _PATIENCE = 4.0, 60.0  # Seconds of retries: somebody is waiting, and may have mistyped.
 
+Advance = Callable[[int], None]  # Is told how much more of `Replay.size` is done.
+
 
 class _GiveUp(Exception):
     """More requests would fare no better."""
@@ -45,19 +46,26 @@ class Replay:
         self.failed: set[Signal] = set()
 
     def size(self, signal: Signal) -> int:
-        """In what `Progress` counts: bytes of lines, or saved steps."""
+        """In bytes of stored lines, or for smdebug's runs in saved steps."""
         return sum(self._size(signal, worker) for worker in self._contents.workers)
 
-    def send(self, link: Link, progress: Progress) -> None:
-        signal = link.signal
+    def send(self, link: Link, progress: Callable[[float], None]) -> None:
+        """`progress` is told what share of the signal has been read."""
+        signal, size, done = link.signal, self.size(link.signal), 0
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            progress(done / max(size, 1))
+
         weigh: Callable[[Any], int] = batches.weigh_spans if signal == "traces" else batches.weigh_points
         courier = Courier(link, tuple, weigh, _pause)
         try:
             for worker in self._contents.workers:
                 if signal == "traces":
-                    self._send_spans(courier, worker, progress)
+                    self._send_spans(courier, worker, advance)
                 else:
-                    self._send_points(courier, worker, progress)
+                    self._send_points(courier, worker, advance)
         except _GiveUp:
             pass
         finally:
@@ -67,23 +75,23 @@ class Replay:
         size = sum(self._stored.streams.segments(worker, _STREAMS[signal]).values())
         return size or (len(rebuilding.entries(self._stored, worker)) if signal == "metrics" else 0)
 
-    def _send_spans(self, courier: Courier, worker: str, progress: Progress) -> None:
+    def _send_spans(self, courier: Courier, worker: str, advance: Advance) -> None:
         gathered: list[Any] = []
-        for spans in self._lines(worker, "spans", decoding.spans, progress):
+        for spans in self._lines(worker, "spans", decoding.spans, advance):
             gathered += spans
             if len(gathered) >= BATCH["traces"]:
                 self._deliver(courier, gathered)
                 gathered = []
         self._deliver(courier, gathered)
 
-    def _send_points(self, courier: Courier, worker: str, progress: Progress) -> None:
+    def _send_points(self, courier: Courier, worker: str, advance: Advance) -> None:
         timelines: dict[int, tuple[Resource, Timeline]] = {}
 
         def flush(resource: Resource, timeline: Timeline) -> None:
             courier.package = partial(batches.metrics_data, resource)
             self._deliver(courier, timeline.take())
 
-        for resource, points in self._points(worker, progress):
+        for resource, points in self._points(worker, advance):
             _, timeline = timelines.setdefault(id(resource), (resource, Timeline()))
             timeline.add(points)
             if len(timeline) >= BATCH["metrics"]:
@@ -91,9 +99,9 @@ class Replay:
         for each in timelines.values():
             flush(*each)
 
-    def _points(self, worker: str, progress: Progress) -> Iterator[tuple[Resource, Sequence[Any]]]:
+    def _points(self, worker: str, advance: Advance) -> Iterator[tuple[Resource, Sequence[Any]]]:
         if self._stored.streams.segments(worker, "metrics"):
-            for groups in self._lines(worker, "metrics", decoding.Points().decode, progress):
+            for groups in self._lines(worker, "metrics", decoding.Points().decode, advance):
                 yield from groups
             return
         run = self._contents.run
@@ -107,12 +115,12 @@ class Replay:
         resource = Resource.create({**service, **ours})  # type: ignore[dict-item]
         for points in rebuilding.steps(self._contents, self._stored, worker, rank, resolve({}).max_series):
             yield resource, points
-            progress.advance(1)
+            advance(1)
 
     def _lines(
-        self, worker: str, stream: str, decode: Callable[[Any], Any], progress: Progress
+        self, worker: str, stream: str, decode: Callable[[Any], Any], advance: Advance
     ) -> Iterator[Any]:
-        for document in self._stored.streams.documents(worker, stream, progress.advance):
+        for document in self._stored.streams.documents(worker, stream, advance):
             try:
                 decoded = decode(document)
             except decoding.MALFORMED as error:
