@@ -87,7 +87,7 @@ def explains(cause: Finding, effect: Finding) -> bool:
         undid_progress = cause.numbers["usual"] < 0.95 * effect.numbers.get("first", 0)
         return undid_progress or not cause.numbers.get("recovered")
     if cause.rule == "recompiles" and effect.rule == "straggler":
-        return cause.workers in ((), (effect.worker,)) and cause.worker == effect.worker
+        return cause.workers == (effect.worker,)
     return True
 
 
@@ -120,7 +120,7 @@ def _joined(findings: Iterable[Finding]) -> list[Finding]:
     for group in groups.values():
         workers = tuple(sorted({each.worker for each in group}, key=worker_order))
         first = min(group, key=_nearness_to_source)
-        joined.append(replace(first, workers=workers) if len(workers) > 1 else first)
+        joined.append(replace(first, workers=workers))
     return joined
 
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.causes import arrange
 from otel_ml.diagnosis.examiner import Examiner
 from otel_ml.diagnosis.finding import Diagnosis, Finding
 from otel_ml.diagnosis.foreign import ForeignFeed
-from otel_ml.diagnosis.rule import BuiltIn
-from otel_ml.diagnosis.rulebook import rulebook
-from otel_ml.diagnosis.stored import StoredFeed
+from otel_ml.diagnosis.rulebook import Kind, rulebook
+from otel_ml.diagnosis.stored import StoredFeed, noted_finding
 from otel_ml.settings import Settings
 from otel_ml.store import components, layout
 from otel_ml.store.errors import RunError
 from otel_ml.store.incidents import describe_failure
-from otel_ml.store.notes import FAILURE, RULES, Note
+from otel_ml.store.notes import FAILURE, FINDING, RULES, Note
 from otel_ml.store.run import Run
 from otel_ml.store.table import StepBlock
 
@@ -44,6 +44,7 @@ class Checker:
         self._examiners: dict[str, Examiner] = {}
         self._feeds: dict[str, StoredFeed | ForeignFeed] = {}
         self._failure: Note | None = None
+        self._noted: dict[tuple[str, str, str], Finding] = {}  # By the job's own custom rules.
         self.items = 0  # Read so far. While it rises, the run is alive.
         self._read, self._total = 0, 1
         self._progress: Progress | None = None
@@ -76,14 +77,24 @@ class Checker:
                     examiner.take(item)
                     continue
                 examiner.add(item)
-                if isinstance(item, Note) and item.kind == FAILURE and item.data.get("cause") in _MISHAPS:
-                    self._failure = min(self._failure or item, item, key=lambda note: note.time)
+                if isinstance(item, Note):
+                    self._hear(item, worker)
         if self._examiners and (rows := components.read(run)):
             next(iter(self._examiners.values())).take_components(rows)
 
+    def _hear(self, note: Note, worker: str) -> None:
+        if note.kind == FAILURE and note.data.get("cause") in _MISHAPS:
+            self._failure = min(self._failure or note, note, key=lambda each: each.time)
+        finding = noted_finding(note, worker) if note.kind == FINDING else None
+        if finding is not None and self._rulebook.is_absent(finding.rule):
+            self._noted.setdefault((finding.rule, finding.subject, worker), finding)
+
     def finish(self) -> None:
         """Nothing more will be read."""
-        for examiner in self._examiners.values():
+        for worker, examiner in self._examiners.items():
+            if isinstance(feed := self._feeds[worker], StoredFeed):
+                for block in feed.undecided():
+                    examiner.take(block)
             examiner.finish()
 
     def diagnosis(self) -> Diagnosis:
@@ -96,9 +107,9 @@ class Checker:
         findings = [finding for finding in findings if finding.rule not in replaced] + across
         rules = [rule for rule in self._rulebook.rules if rule.id not in failed]
         return Diagnosis(
-            findings=tuple(arrange(findings)),
+            findings=tuple(arrange([*findings, *self._noted.values()])),
             checked=tuple(rule.id for rule in rules if rule.id in with_data),
-            lacking={rule.id: rule.needs or "any step" for rule in rules if rule.id not in with_data},
+            lacking={rule.id: _needs(rule) for rule in rules if rule.id not in with_data},
             failed=failed,
             ended_on=self._failure and describe_failure(self._failure),
         )
@@ -119,8 +130,9 @@ class Checker:
                 except (RunError, OSError):
                     raise
                 except Exception as error:
-                    judge.fail(key, error)
-                with_data.update([key] * rule.has_data)
+                    judge.errors[key] = error
+                if rule.has_data:
+                    with_data.add(key)
         failed.update(judge.failed)
         return [each for each in judge.findings() if isinstance(judge.rules[each.rule], BuiltIn)]
 
@@ -128,6 +140,10 @@ class Checker:
         self._read += amount
         if self._progress is not None:
             self._progress(min(self._read / self._total, 1.0))
+
+
+def _needs(rule: Kind) -> str:
+    return rule.needs if issubclass(rule, BuiltIn) else "any step"
 
 
 def _recorded_choices(run: Run) -> Mapping[str, Any]:

@@ -19,12 +19,14 @@ class Finding:
     subject: str  # What is at fault: `input`, a module, a tensor, a phase, a worker, a component, a feature.
     evidence: str  # What was seen, in whole sentences with the numbers.
     advice: str  # What to try.
-    numbers: Mapping[str, float] = field(
-        default_factory=dict
-    )  # The evidence's, by name, with seconds for time.
-    subjects: tuple[str, ...] = ()  # All that are affected, where `subject` is the first of several.
-    workers: tuple[str, ...] = ()  # All that saw it, where there are several.
+    numbers: Mapping[str, float] = field(default_factory=dict)  # The evidence's. Times are in seconds.
+    subjects: tuple[str, ...] = ()  # All that are affected, beginning with `subject`.
+    workers: tuple[str, ...] = ()  # All that saw it.
     symptoms: tuple[Finding, ...] = ()  # What other rules saw that follows from this.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "subjects", self.subjects or (self.subject,))
+        object.__setattr__(self, "workers", self.workers or (self.worker,))
 
     @property
     def headline(self) -> str:
@@ -42,8 +44,8 @@ class Finding:
             "evidence": self.evidence,
             "advice": self.advice,
             "numbers": {name: _strict(value) for name, value in self.numbers.items()},
-            "subjects": list(self.subjects or [self.subject]),
-            "workers": list(self.workers or [self.worker]),
+            "subjects": list(self.subjects),
+            "workers": list(self.workers),
             "symptoms": [symptom.as_json() for symptom in self.symptoms],
         }
 

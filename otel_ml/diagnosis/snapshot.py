@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from otel_ml.diagnosis.given import Statistics, Tensors
 from otel_ml.tensors import Summary
 
 Indexes = NDArray[np.intp]
@@ -18,20 +18,6 @@ Floats = NDArray[np.float64]
 _GRADIENT = re.compile(r"gradient/(.+)|gradients/(.+)Grad", re.DOTALL)
 _KERAS_WEIGHT = re.compile(r"(?:[^/]+/)?weights/(.+):0", re.DOTALL)
 _BIAS = re.compile(r"(bias|beta)[^/.]*$", re.IGNORECASE)
-
-
-class Statistics(NamedTuple):
-    """The first fields of a `Summary`. What a run did not save is NaN."""
-
-    count: float  # type: ignore[assignment]
-    min: float
-    max: float
-    mean: float
-    std: float
-    l2: float
-    zero_count: float
-    nan_count: float
-    inf_count: float
 
 
 class Layout:
@@ -59,16 +45,16 @@ def is_gradient(name: str) -> bool:
     return _GRADIENT.fullmatch(name) is not None
 
 
-layout_of = lru_cache(maxsize=16)(Layout)
+_layout_of = lru_cache(maxsize=16)(Layout)
 
 
-class Snapshot(Mapping[str, Statistics]):
-    """A summarised step: each tensor's statistics, by its name."""
+class Snapshot(Tensors):
+    """A summarised step as the built-in rules read it: by whole columns."""
 
     def __init__(self, mode: str, step: int, names: tuple[str, ...], table: Floats) -> None:
         """`table` has a row for each name, and a column for each field of `Statistics`."""
-        self.mode, self.step, self.table = mode, step, table
-        self.layout = layout_of(names)
+        self.table, self.layout = table, _layout_of(names)
+        super().__init__(mode, step, self.layout.rows, table)
 
     @classmethod
     def of(cls, mode: str, step: int, summaries: Mapping[str, Summary]) -> Snapshot:
@@ -80,15 +66,6 @@ class Snapshot(Mapping[str, Statistics]):
         rows = other.layout.gradients
         names = (*self.layout.names, *(other.layout.names[row] for row in rows))
         return Snapshot(self.mode, self.step, names, np.concatenate((self.table, other.table[rows])))
-
-    def __getitem__(self, name: str) -> Statistics:
-        return Statistics(*self.table[self.layout.rows[name]].tolist())
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.layout.names)
-
-    def __len__(self) -> int:
-        return len(self.layout.names)
 
     def column(self, field: str) -> Floats:
         return self.table[:, Statistics._fields.index(field)]

@@ -9,16 +9,18 @@ import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from otel_ml.collections import ModeKeys
-from otel_ml.diagnosis.examiner import Item, step_of
+from otel_ml.diagnosis.examiner import Item, cut, step_of
+from otel_ml.diagnosis.finding import Finding
 from otel_ml.diagnosis.snapshot import Snapshot
 from otel_ml.store import frames, summaries, table
 from otel_ml.store.errors import DamagedData
-from otel_ml.store.notes import NoteCursor
+from otel_ml.store.notes import Note, NoteCursor
 from otel_ml.store.streams import Cursor, Streams
 from otel_ml.store.summary_frames import STATISTICS
 from otel_ml.store.table import StepBlock
 
 _STREAMS = ("steps", "summaries")
+_FINDING_TEXT = ("rule", "subject", "evidence", "advice")
 
 
 class StoredFeed:
@@ -29,6 +31,7 @@ class StoredFeed:
         self._steps = Cursor(streams, worker, "steps", frames.STEPS)
         self._summaries = Cursor(streams, worker, "summaries", frames.SUMMARIES)
         self._notes = NoteCursor(streams, worker)
+        self._last: dict[ModeKeys, int] = {}  # The latest step that was read.
 
     def size(self) -> int:
         return sum(sum(self._streams.segments(self._worker, stream).values()) for stream in _STREAMS)
@@ -37,8 +40,10 @@ class StoredFeed:
         """What belongs to a block's steps comes before that block."""
         sources: list[Iterator[Item]] = [self._notes.read(), self._snapshots()]
         reached = [-1] * len(sources)
-        for block in self._blocks():
-            last = int(block.steps.max()) if block.mode is ModeKeys.TRAIN and len(block.steps) else -1
+        for block in self._decoded(self._frames(self._steps)):
+            last = int(block.steps.max(initial=-1))
+            self._last[block.mode] = max(self._last.get(block.mode, -1), last)
+            last = last if block.mode is ModeKeys.TRAIN else -1
             for place, source in enumerate(sources):
                 while 0 <= last >= reached[place] and (item := next(source, None)) is not None:
                     reached[place] = max(reached[place], step_of(item) or 0)
@@ -47,13 +52,19 @@ class StoredFeed:
         for source in sources:
             yield from source
 
+    def undecided(self) -> Iterator[StepBlock]:
+        """The steps that the process held last, if it was killed or is still running. Read them last."""
+        for block in self._decoded(self._streams.undecided(self._worker)):
+            last = self._last.get(block.mode, -1)
+            yield cut(block, last + 1, None, block.steps > last)
+
     def _frames(self, cursor: Cursor) -> Iterator[tuple[str, frames.Frame]]:
         for name, frame in cursor.read():
             self._on_read(len(frame.description) + len(frame.data))
             yield name, frame
 
-    def _blocks(self) -> Iterator[StepBlock]:
-        for name, frame in self._frames(self._steps):
+    def _decoded(self, found: Iterator[tuple[str, frames.Frame]]) -> Iterator[StepBlock]:
+        for name, frame in found:
             try:
                 block = table.decode(frame)
             except DamagedData as error:
@@ -80,6 +91,16 @@ class StoredFeed:
             held = part
         if held is not None:
             yield held
+
+
+def noted_finding(note: Note, worker: str) -> Finding | None:
+    """None if the note is of the wrong form."""
+    try:
+        rule, subject, evidence, advice = (str(note.data[key]) for key in _FINDING_TEXT)
+        numbers = {name: float(value) for name, value in note.data["numbers"].items()}
+    except (KeyError, AttributeError, TypeError, ValueError, OverflowError):
+        return None
+    return Finding(rule, note.mode or "train", note.step or 0, worker, subject, evidence, advice, numbers)
 
 
 def _decode(frame: frames.Frame) -> Snapshot:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from otel_ml._faults import contain, logger, printable, warn_once
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.causes import arrange, identity, is_common_to_ranks
 from otel_ml.diagnosis.examiner import Examiner
 from otel_ml.diagnosis.finding import Finding
-from otel_ml.diagnosis.rule import BuiltIn
 from otel_ml.diagnosis.rulebook import Rulebook
 from otel_ml.diagnosis.snapshot import Snapshot
 from otel_ml.recording.measuring import due_readings
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from otel_ml.recording.pipeline import Pipeline
     from otel_ml.recording.recorder import Recorder
 
-_COMPONENTS_SECONDS = 60.0  # Between looks at their statistics.
+_COMPONENTS_INTERVAL = 60 * 10**9  # Between looks at their statistics.
 
 
 class Diagnosing:
@@ -42,9 +42,14 @@ class Diagnosing:
         self._notes = [Note(RULES, None, None, time.time_ns(), rulebook.choices)] if rulebook.choices else []
         self._known: set[tuple[str, str]] = set()
         self._own_share = 1.0
-        self._components_seen = time.monotonic()
+        self._components_seen = now()
         self._spent, self._summarised = 0, False
         self.findings: list[Finding] = []  # As they stand, causes first.
+
+    @property
+    def errors(self) -> Mapping[str, BaseException]:
+        """What each rule that is now off has raised."""
+        return self._examiner.errors
 
     def examine(
         self, block: StepBlock, steps: Sequence[Step | bytes], notable: list[Step], notes: list[Note]
@@ -77,7 +82,7 @@ class Diagnosing:
         try:
             self._hear(notes)
             self._examiner.flush()
-            if time.monotonic() - self._components_seen >= _COMPONENTS_SECONDS:
+            if now() - self._components_seen >= _COMPONENTS_INTERVAL:
                 self._look_at_components()
             for finding in self._news():
                 self._announce(finding, None)
@@ -90,7 +95,7 @@ class Diagnosing:
 
     def tick(self) -> None:
         """Whether or not a step has ended."""
-        if time.monotonic() - self._components_seen >= _COMPONENTS_SECONDS:
+        if now() - self._components_seen >= _COMPONENTS_INTERVAL:
             self._conclude_alone()
 
     def close(self, *, summarised: bool) -> None:
@@ -133,7 +138,7 @@ class Diagnosing:
             self._summarised = True
 
     def _look_at_components(self) -> None:
-        self._components_seen = time.monotonic()
+        self._components_seen = now()
         if self._recorder.components.in_use:
             self._examiner.take_components(self._recorder.components.stats())
 

@@ -1,4 +1,4 @@
-"""The judgements that turn passes into steps. `docs/pytorch.md` gives them in words."""
+"""The judgements that turn passes into steps. `docs/frameworks.md` gives them in words."""
 
 from __future__ import annotations
 

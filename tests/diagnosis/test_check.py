@@ -11,6 +11,8 @@ import otel_ml
 from otel_ml.cli import check, terminal
 from otel_ml.collections import PYTORCH_REGEXES, Collection, CollectionManager, modes
 from otel_ml.diagnosis.rules import BUILT_IN
+from otel_ml.store.layout import undecided_file
+from otel_ml.store.table import StepBlock, encode
 from otel_ml.store.writer import RunWriter
 from tests.cli.conftest import cli  # noqa: F401
 from tests.diagnosis.made_up import EPOCH, Worker, changed, falling, layers, sound, units, write
@@ -122,7 +124,8 @@ def test_a_users_rule_runs_though_another_raises(checked, tmp_path):
         (None, "FileNotFoundError"),
         ("x = 1", "a subclass of otel_ml.Rule"),
         ("def (", "SyntaxError"),
-        ("import otel_ml\nclass Overfit(otel_ml.Rule): pass", "a second rule with the id 'overfit'"),
+        (MY_RULES.replace("Broken", "Overfit"), "a second rule with the id 'overfit'"),
+        (MY_RULES.replace("on_steps", "on_step"), "Broken would never be called; give it one of"),
     ],
 )
 def test_a_file_without_usable_rules_is_refused(source, said, text, tmp_path):
@@ -130,6 +133,14 @@ def test_a_file_without_usable_rules_is_refused(source, said, text, tmp_path):
         (tmp_path / "mine.py").write_text(source)
     status, _, err = text(write(tmp_path / "run", Worker()), "--custom-rules", tmp_path / "mine.py")
     assert status == 2 and said in err
+
+
+def test_the_steps_that_a_killed_process_still_held_are_checked(checked, tmp_path):
+    folder = write(tmp_path / "run", Worker(falling(50)))
+    steps, losses = np.array([49, 50, 51]), np.array([math.nan, 0.5, math.nan])  # The first is out of date.
+    held = StepBlock(modes.TRAIN, *[steps] * 4, np.zeros(3, "u1"), {}, {"loss": (steps, losses)})
+    (folder / undecided_file("worker_0")).write_bytes(encode(held))
+    assert [(each["rule"], each["step"]) for each in checked(folder)["findings"]] == [("non_finite", 51)]
 
 
 def test_no_run_is_bad_input_and_an_empty_one_has_no_data(text, checked, tmp_path):

@@ -4,7 +4,6 @@ import math
 import pickle
 import time
 
-import numpy as np
 import pytest
 
 import otel_ml
@@ -103,53 +102,6 @@ def test_stopping_ends_an_unchanged_program_that_catches_errors(tmp_path):
 def test_init_refuses_what_cannot_work(settings, said, tmp_path):
     with pytest.raises(otel_ml.SettingError, match=said):
         otel_ml.init(tmp_path, **settings)
-
-
-def test_users_rules_run_live_and_one_that_raises_harms_nothing(record, warnings_said):
-    class LargeAttention(otel_ml.Rule):
-        def on_tensors(self, tensors):
-            if "attention" in tensors and tensors["attention"].max > 5:
-                self.report(tensors.step, "attention", "It is large.")
-
-    class Broken(otel_ml.Rule):
-        def on_scalar(self, name, value, step, mode):
-            raise KeyError(name)
-
-    with record(custom_rules=[Broken, LargeAttention]) as recorded:
-        for step in otel_ml.steps(range(20)):
-            otel_ml.save_scalar("loss", 1.0)
-            otel_ml.save_tensor("attention", np.full(4, float(step)))
-    raised, found = warnings_said()
-    assert (
-        "the rule broken raised KeyError: 'loss'" in raised
-        and found == "otel-ml: large_attention: It is large."
-    )
-    assert events(recorded) == [("train step", 10)] and recorded.counts == {"train": 20}
-
-
-def test_a_users_rule_cannot_end_the_program_or_change_what_is_recorded(record, warnings_said):
-    class Exits(otel_ml.Rule):
-        def review(self, final):
-            raise SystemExit("enough")
-
-    class Sorts(otel_ml.Rule):
-        def on_steps(self, block):
-            block.scalars["loss"][1].sort()
-
-    class KeepsItsOwn(otel_ml.Rule):
-        def __init__(self):
-            self.findings = []
-
-        def on_scalar(self, name, value, step, mode):
-            self.findings.append(step)
-            self.report(step, name, "It was seen.")
-
-    with record(custom_rules=[Exits, Sorts, KeepsItsOwn]) as recorded:
-        train(falling(30))
-    assert recorded.run.scalars("loss")[1].tolist() == falling(30).tolist()
-    said = " ".join(warnings_said())
-    assert "exits raised SystemExit: enough (test_live.py:" in said and "sorts raised ValueError" in said
-    assert "keeps_its_own: It was seen." in said
 
 
 @pytest.mark.parametrize(("slow", "expected"), [(range(5, 60, 10), ["lookup"]), ([0], [])])

@@ -1,6 +1,6 @@
 """The built-in rules, a file each."""
 
-from otel_ml.diagnosis.rule import Rule
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.rules.dead_units import DeadUnits
 from otel_ml.diagnosis.rules.exploding_gradients import ExplodingGradients
 from otel_ml.diagnosis.rules.feature_dominance import FeatureDominance
@@ -22,7 +22,7 @@ from otel_ml.diagnosis.rules.update_ratio import UpdateRatio
 from otel_ml.diagnosis.rules.vanishing_gradients import VanishingGradients
 
 # In the order of their findings: what spoils the result comes before what costs time, and causes come first.
-BUILT_IN: tuple[type[Rule], ...] = (
+BUILT_IN: tuple[type[BuiltIn], ...] = (
     NonFinite,
     Hang,
     ReplicaDrift,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import Streak, Streaks
 from otel_ml.store.notes import UNITS, Note
 

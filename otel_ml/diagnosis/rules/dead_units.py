@@ -11,6 +11,7 @@ _ENOUGH = 24  # Units that live.
 
 
 class DeadUnits(UnitsRule):
+    id = "dead_units"
     needs = "the activations of a ReLU or its like"
 
     share = 0.8

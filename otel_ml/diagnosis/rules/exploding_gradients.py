@@ -10,9 +10,9 @@ import numpy as np
 
 from otel_ml._text import number, percent
 from otel_ml.collections import ModeKeys
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.context import GRAD_NORM, LOSS
 from otel_ml.diagnosis.phrases import listed, rate_now, times
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import median
 from otel_ml.diagnosis.snapshot import Floats, Snapshot
 from otel_ml.store.table import Ints, StepBlock
@@ -34,6 +34,7 @@ class ExplodingGradients(BuiltIn):
     Training can diverge and overflow between two summarised steps. A loss that runs away shows it then.
     """
 
+    id = "exploding_gradients"
     needs = "gradients or their norm"
     restarts = True
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from otel_ml._text import percent
-from otel_ml.diagnosis.rule import BuiltIn
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.store.notes import IMPORTANCE, Note
 
 
 class FeatureDominance(BuiltIn):
     """The first trees always lean on the best feature, so it is the latest model that counts."""
 
+    id = "feature_dominance"
     needs = "a boosted model's feature importances"
     restarts = True
 

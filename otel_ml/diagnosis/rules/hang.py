@@ -10,9 +10,9 @@ import numpy as np
 
 from otel_ml._text import duration
 from otel_ml.collections import ModeKeys
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.context import DATA
 from otel_ml.diagnosis.phrases import listed
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.store.notes import FAILURE, STALL, Note
 from otel_ml.store.table import StepBlock
 
@@ -28,6 +28,7 @@ _MISMATCH = "Check that every rank makes the same collective calls, and has the 
 class Hang(BuiltIn):
     """The recorder's watchdog sees the stall. A rank that only waits has no finding of its own."""
 
+    id = "hang"
     needs = "timed steps"
 
     seconds = 0.0  # Beyond what the watchdog asks.
@@ -143,8 +144,8 @@ class Hang(BuiltIn):
             f"{listed(list(stalls))} waited {'' if resumed else 'at least '}{duration(seconds)} at step "
             f"{longest.step or 0:,} for {worker}, which {what}."
         )
-        fields = {"worker": worker, "mode": longest.mode or TRAIN}
-        self.conclude(longest.step or 0, worker, evidence, advice, {"seconds": seconds}, **fields)
+        step, mode = longest.step or 0, longest.mode or TRAIN
+        self.conclude(step, worker, evidence, advice, {"seconds": seconds}, mode=mode, worker=worker)
 
     def _say(
         self, note: Note, resumed: bool, subject: str | list[str], who: str, waiting: list[str] | None = None

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import deque
 
 from otel_ml._text import duration, percent
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.context import DATA, Stretch
 from otel_ml.diagnosis.phrases import between
-from otel_ml.diagnosis.rule import BuiltIn
 from otel_ml.diagnosis.sampling import median
 
 
 class InputBound(BuiltIn):
     """One long wait is not this, so most stretches of the run have to show it, or all of the latest."""
 
+    id = "input_bound"
     needs = "the phase `data` in 11 train steps"
     restarts = True
 

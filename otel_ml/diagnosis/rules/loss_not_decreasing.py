@@ -8,10 +8,10 @@ import numpy as np
 
 from otel_ml._text import number
 from otel_ml.collections import ModeKeys
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.context import LOSS
 from otel_ml.diagnosis.phrases import rate_now
 from otel_ml.diagnosis.provenance import were_trained
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import median
 from otel_ml.diagnosis.snapshot import Floats, Snapshot
 from otel_ml.store.table import StepBlock
@@ -25,6 +25,7 @@ _MOSTLY_RIGHT = 1.9
 
 
 class LossNotDecreasing(BuiltIn):
+    id = "loss_not_decreasing"
     needs = "the loss of a model that is trained from its start, for 100 steps"
     restarts = True
 

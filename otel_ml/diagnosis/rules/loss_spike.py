@@ -9,9 +9,9 @@ import numpy as np
 
 from otel_ml._text import counted, number
 from otel_ml.collections import ModeKeys
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.context import BATCH_SIZE, LOSS
 from otel_ml.diagnosis.phrases import times
-from otel_ml.diagnosis.rule import BuiltIn
 from otel_ml.diagnosis.sampling import median
 from otel_ml.diagnosis.snapshot import Floats
 from otel_ml.store.table import Ints, Series, StepBlock
@@ -37,6 +37,7 @@ class _Leap:
 class LossSpike(BuiltIn):
     """A leap counts by the loss's own noise, and by how much of the progress so far it undoes."""
 
+    id = "loss_spike"
     needs = f"the loss at {_LEAST + 1} steps"
     restarts = True
 

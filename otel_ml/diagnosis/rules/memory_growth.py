@@ -8,8 +8,8 @@ import numpy as np
 
 from otel_ml._text import duration
 from otel_ml.collections import ModeKeys
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.phrases import between, size
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import Sample
 from otel_ml.diagnosis.snapshot import Floats
 from otel_ml.store.notes import MEMORY, Note
@@ -24,6 +24,7 @@ _PATIENCE_SECONDS = 60.0  # While the run goes on: a cache grows too, until its 
 class MemoryGrowth(BuiltIn):
     """What allocators keep comes in steps and levels off. A leak goes on at its rate, to the very end."""
 
+    id = "memory_growth"
     needs = "five readings of memory, over 20 steps or more"
 
     megabytes = 100.0

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from otel_ml._text import counted, number
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.context import GRAD_NORM, LOSS
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import median
 from otel_ml.diagnosis.snapshot import Snapshot, is_gradient
 from otel_ml.store.notes import ORIGIN, Note
@@ -35,6 +35,7 @@ _ADVICE = {
 
 
 class NonFinite(BuiltIn):
+    id = "non_finite"
     needs = "a loss or tensors"
 
     def __init__(self) -> None:

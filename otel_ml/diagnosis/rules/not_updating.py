@@ -9,8 +9,8 @@ import numpy as np
 
 from otel_ml._text import number
 from otel_ml.collections.save_config import EVIDENCE_INTERVAL
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.phrases import between, listed
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import Streaks
 from otel_ml.diagnosis.snapshot import Snapshot
 from otel_ml.store.notes import UPDATES, Note
@@ -21,6 +21,7 @@ _LOST = 1e-7  # An update this far below its weight is lost in single precision.
 
 
 class NotUpdating(BuiltIn):
+    id = "not_updating"
     needs = "weights and their gradients at two steps or more"
     restarts = True
 

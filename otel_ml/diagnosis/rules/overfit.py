@@ -13,8 +13,8 @@ import numpy as np
 
 from otel_ml._text import counted, number, percent
 from otel_ml.collections import ModeKeys
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.context import BATCH_SIZE, LOSS
-from otel_ml.diagnosis.rule import BuiltIn
 from otel_ml.diagnosis.snapshot import Floats
 from otel_ml.store.table import Ints, Series, StepBlock
 
@@ -50,6 +50,7 @@ class _Curve:
 
 
 class Overfit(BuiltIn):
+    id = "overfit"
     needs = "three validation losses, from a loss module or saved as val_loss"
     restarts = True
 

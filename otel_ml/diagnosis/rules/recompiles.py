@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from otel_ml._text import duration, percent
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.phrases import between
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.store.notes import RECOMPILE, Note
 from otel_ml.store.table import StepBlock
 
@@ -30,6 +30,7 @@ class _History:
 class Recompiles(BuiltIn):
     """A few are normal: for a last short batch, for evaluation, and when a shape first varies."""
 
+    id = "recompiles"
     needs = "timed steps"
 
     count = 4

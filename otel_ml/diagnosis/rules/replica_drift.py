@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from otel_ml._text import counted
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.phrases import listed
-from otel_ml.diagnosis.rule import BuiltIn
 from otel_ml.store import fingerprints
 from otel_ml.store.fingerprints import Comparison
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class ReplicaDrift(BuiltIn):
     """Ranks that never had the same weights may differ on purpose, unless they are declared replicas."""
 
+    id = "replica_drift"
     needs = "the weights of two ranks or more"
 
     def compare(self, ranks: Mapping[str, ReplicaDrift], run: Run) -> None:

@@ -9,6 +9,7 @@ from otel_ml.diagnosis.sampling import Streak
 
 
 class SaturatedActivation(UnitsRule):
+    id = "saturated_activation"
     needs = "the activations of a tanh or a sigmoid"
 
     share = 0.7

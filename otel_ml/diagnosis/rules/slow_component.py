@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from otel_ml._text import duration, percent
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.phrases import times
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.store.components import ComponentStats
 
 _LEAST_CALLS, _LEAST_SLOW = 20, 3  # A first call or two may load a model.
@@ -24,6 +24,7 @@ class _Tail(NamedTuple):
 
 
 class SlowComponent(BuiltIn):
+    id = "slow_component"
     needs = f"{_LEAST_CALLS} calls of a component"
 
     factor = 5.0

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from otel_ml._text import duration
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.context import CHECKPOINT, DATA, WAIT, Stretch
 from otel_ml.diagnosis.phrases import times
-from otel_ml.diagnosis.rule import BuiltIn
 
 _BASELINE = 3  # Stretches, of which the middle one is taken.
 _ADVICE = {
@@ -30,6 +30,7 @@ class _Slow(NamedTuple):
 class Slowdown(BuiltIn):
     """A machine's own speed wanders, and all phases with it, so that takes twice the evidence."""
 
+    id = "slowdown"
     needs = "the times of 40 train steps"
     restarts = True
 

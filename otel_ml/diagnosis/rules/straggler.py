@@ -10,9 +10,9 @@ import numpy as np
 
 from otel_ml._text import duration, percent
 from otel_ml.collections import ModeKeys
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.context import CHECKPOINT, DATA, WAIT
 from otel_ml.diagnosis.phrases import between
-from otel_ml.diagnosis.rule import BuiltIn
 from otel_ml.diagnosis.sampling import Sample
 from otel_ml.diagnosis.snapshot import Floats
 from otel_ml.store.table import Ints, StepBlock
@@ -33,6 +33,7 @@ _SLOW_DEVICE = "Look for a slow or shared device or host, and for larger batches
 class Straggler(BuiltIn):
     """Ranks that wait for each other all take equally long, so it is their own work that is compared."""
 
+    id = "straggler"
     needs = "the step times of two ranks or more"
 
     share = 0.15

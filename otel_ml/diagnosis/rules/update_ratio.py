@@ -6,8 +6,8 @@ import math
 from typing import NamedTuple
 
 from otel_ml._text import number
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.phrases import between, listed, rate_now, times
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import Streaks, median
 from otel_ml.diagnosis.snapshot import is_bias
 from otel_ml.store.notes import UPDATES, Note
@@ -28,6 +28,7 @@ class _Jolt(NamedTuple):
 class UpdateRatio(BuiltIn):
     """Biases are left out: they start at zero, so that any update is large."""
 
+    id = "update_ratio"
     needs = "the optimizer's updates"
     restarts = True
 

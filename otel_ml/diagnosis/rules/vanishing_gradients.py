@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from otel_ml._text import counted, number
+from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
 from otel_ml.diagnosis.phrases import between, listed
-from otel_ml.diagnosis.rule import TRAIN, BuiltIn
 from otel_ml.diagnosis.sampling import Streaks
 from otel_ml.diagnosis.snapshot import Floats, Snapshot
 
@@ -21,6 +21,7 @@ class VanishingGradients(BuiltIn):
     They vanish when they fade on the way back, so that the first layer is among those that starve.
     """
 
+    id = "vanishing_gradients"
     needs = "gradients at two steps or more"
     restarts = True
 
