@@ -22,7 +22,7 @@ SMDEBUG = CACHE / "smdebug" / "bin" / "python"
 TENSORS = 20
 
 IMPORTS = {
-    "otel-ml": "from otel_ml.store.run import FileReader, create_trial",
+    "otel-ml": "from otel_ml import FileReader, create_trial",
     "smdebug": "from smdebug.trials import create_trial; from smdebug.core.reader import FileReader",
 }
 EVERY_VALUE = """

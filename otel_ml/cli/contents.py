@@ -19,7 +19,7 @@ from otel_ml.store.errors import (
     StepUnavailable,
     TensorUnavailableForStep,
 )
-from otel_ml.store.run import is_s3, open_run
+from otel_ml.store.run import open_run
 from otel_ml.store.table import Series, StepBlock
 from otel_ml.tensors import Summary
 
@@ -40,7 +40,8 @@ class Contents:
         # Asked first: a run that ends while it is being read has not been read to its end.
         self.finished = self.run.finished
         self.run.dynamic_refresh = False
-        self.remote = is_s3(self.run.path)[0]
+        self.stored = self.run._stored
+        self.remote = self.stored.source.folder.remote
         self.workers = self.run.workers()
         self._non_finite: dict[tuple[int, ModeKeys], set[str]] = {}
         self._named_modes = [mode for mode in self.run.modes() if mode is not GLOBAL]

@@ -67,6 +67,16 @@ def checked_regexes(value: object) -> list[str]:
     return patterns
 
 
+def is_reducible(collection: Collection) -> bool:
+    """False for collections of scalars, which are saved whole whatever their `reduction_config` says."""
+    return collection.name not in NON_REDUCTION_COLLECTIONS
+
+
+def has_histogram(collection: Collection) -> bool:
+    """`save_histogram`, except for collections of scalars, which never have histograms."""
+    return collection.save_histogram and collection.name not in NON_HISTOGRAM_COLLECTIONS
+
+
 class Collection:
     """The tensors that are listed in `tensor_names` or that any of `include_regex` finds.
 

@@ -45,6 +45,12 @@ def _split(spelled: object) -> tuple[str, str]:
     )
 
 
+def reduction_names(config: ReductionConfig) -> tuple[str, ...]:
+    """Every reduction and norm as records spell it: `min`, `l2`, `abs_mean`, `abs_l1`."""
+    absolute = (f"abs_{name}" for name in (*config.abs_reductions, *config.abs_norms))
+    return (*config.reductions, *config.norms, *absolute)
+
+
 class ReductionConfig:
     """Statistics to save for each tensor. The `abs_` ones are taken over absolute values.
 
@@ -77,7 +83,7 @@ class ReductionConfig:
         return (*self.reductions, *self.norms, *absolute)
 
     def to_json_dict(self) -> dict[str, Any]:
-        spelled = (f"{name}_norm" if name.endswith(ALLOWED_NORMS) else name for name in self.names)
+        spelled = (f"{name}_norm" if name.endswith(ALLOWED_NORMS) else name for name in reduction_names(self))
         return {
             "save_raw_tensor": self.save_raw_tensor,
             "reductions": ",".join(spelled),

@@ -9,7 +9,7 @@ from typing import Any
 from otel_ml.collections import _json
 from otel_ml.collections.mode_keys import ModeKeys, as_mode
 
-SCHEDULE_FIELDS = ("save_interval", "save_steps", "start_step", "end_step")
+_FIELDS = ("save_interval", "save_steps", "start_step", "end_step")
 _DEFAULT_INTERVAL = 500
 # Where summaries are closer together than this, one note of units and of updates may stand for so many steps.
 EVIDENCE_INTERVAL = 10
@@ -57,28 +57,25 @@ class SaveConfigMode:
     ) -> None:
         self._given: frozenset[str] = frozenset()
         vars(self)["save_steps"] = []
-        for name, value in zip(
-            SCHEDULE_FIELDS, (save_interval, save_steps, start_step, end_step), strict=True
-        ):
+        for name, value in zip(_FIELDS, (save_interval, save_steps, start_step, end_step), strict=True):
             if value is not None:
                 setattr(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in SCHEDULE_FIELDS:
+        if name in _FIELDS:
             if not (name == "end_step" and value is None):
                 value = _checked(name, value)
             self._given |= {name}
         super().__setattr__(name, value)
 
-    @property
-    def given(self) -> dict[str, Any]:
-        """The fields that were set, as opposed to left at their defaults."""
+    def _given_fields(self) -> dict[str, Any]:
+        """Those that were set, as opposed to left at their defaults."""
         names = self._given | {"save_steps"} if self.save_steps else self._given
         return {name: value for name, value in self.to_json_dict().items() if name in names}
 
-    def inheriting(self, parent: SaveConfigMode | None) -> SaveConfigMode:
-        """A copy that takes from `parent` whatever was not given here."""
-        return SaveConfigMode(**{**(parent.given if parent else {}), **self.given})
+    def _copy(self, parent: SaveConfigMode | None = None) -> SaveConfigMode:
+        """It takes from `parent` whatever was not given here."""
+        return SaveConfigMode(**{**(parent._given_fields() if parent else {}), **self._given_fields()})
 
     def should_save_step(self, step_num: int) -> bool:
         if step_num in self.save_steps:
@@ -101,7 +98,7 @@ class SaveConfigMode:
         if params is None:
             return None
         fields = {**(default_values or {}), **_json.as_object(params, "a mode's save config")}
-        return cls(**{name: fields.get(name) for name in SCHEDULE_FIELDS})
+        return cls(**{name: fields.get(name) for name in _FIELDS})
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, SaveConfigMode):
@@ -109,7 +106,8 @@ class SaveConfigMode:
         return self.to_json_dict() == other.to_json_dict()
 
     def __repr__(self) -> str:
-        return f"SaveConfigMode({', '.join(f'{name}={value!r}' for name, value in self.given.items())})"
+        fields = ", ".join(f"{name}={value!r}" for name, value in self._given_fields().items())
+        return f"SaveConfigMode({fields})"
 
 
 class SaveConfig:
@@ -128,8 +126,8 @@ class SaveConfig:
         save_steps: Iterable[int] | None = None,
     ) -> None:
         common = SaveConfigMode(save_interval, start_step, end_step, save_steps)
-        fill = mode_save_configs is None or bool(common.given)
-        self.mode_save_configs = {mode: common.inheriting(None) if fill else None for mode in ModeKeys}
+        fill = mode_save_configs is None or bool(common._given_fields())
+        self.mode_save_configs = {mode: common._copy() if fill else None for mode in ModeKeys}
         if mode_save_configs is not None:
             for mode, schedule in _json.as_object(mode_save_configs, "mode_save_configs").items():
                 self.set_save_config(mode, schedule)
@@ -157,16 +155,10 @@ class SaveConfig:
         for mode in ModeKeys:
             default = default_save_config.for_mode(mode)
             if self.for_mode(mode) is None and default is not None:
-                self.set_save_config(mode, default.inheriting(None))
+                self.set_save_config(mode, default._copy())
 
     def inheriting(self, parent: SaveConfig | None) -> SaveConfig:
-        """A copy that takes from `parent` every mode, and every field of a mode, not given here."""
-        merged = SaveConfig({})
-        for mode in ModeKeys:
-            own, inherited = self.for_mode(mode), parent.for_mode(mode) if parent else None
-            if own or inherited:
-                merged.set_save_config(mode, (own or SaveConfigMode()).inheriting(inherited))
-        return merged
+        return inherit(self, parent)
 
     def to_json_dict(self) -> dict[str, Any]:
         schedules = {mode.name: self.for_mode(mode) for mode in ModeKeys}
@@ -192,7 +184,7 @@ class SaveConfig:
 
     @classmethod
     def from_save_config_mode(cls, save_config_mode: SaveConfigMode) -> SaveConfig:
-        return cls({mode: save_config_mode.inheriting(None) for mode in ModeKeys})
+        return cls({mode: save_config_mode._copy() for mode in ModeKeys})
 
     @classmethod
     def parse(cls, obj: SaveConfig | SaveConfigMode | Mapping[Any, SaveConfigMode] | None) -> SaveConfig:
@@ -213,3 +205,13 @@ class SaveConfig:
     def __repr__(self) -> str:
         schedules = {mode.name.lower(): own for mode, own in self.mode_save_configs.items() if own}
         return f"SaveConfig({schedules})"
+
+
+def inherit(config: SaveConfig, parent: SaveConfig | None) -> SaveConfig:
+    """A copy of `config` that takes from `parent` every mode, and every field of a mode, that it lacks."""
+    merged = SaveConfig({})
+    for mode in ModeKeys:
+        own, inherited = config.for_mode(mode), parent.for_mode(mode) if parent else None
+        if own or inherited:
+            merged.set_save_config(mode, (own or SaveConfigMode())._copy(inherited))
+    return merged

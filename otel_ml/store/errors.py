@@ -32,18 +32,18 @@ class DamagedData(RunError, ValueError):
 class _Unavailable(RunError):
     """Builds its message from its fields, and keeps them in `args` so that it pickles."""
 
-    template: str
+    _template: str
 
     def __init__(self, **fields: object) -> None:
         super().__init__(*fields.values())
         vars(self).update(fields)
 
     def __str__(self) -> str:
-        return self.template.format_map(vars(self))
+        return self._template.format_map(vars(self))
 
 
 class TensorUnavailable(_Unavailable):
-    template = "tensor {tname!r} was not saved"
+    _template = "tensor {tname!r} was not saved"
     tname: str
 
     def __init__(self, tname: str) -> None:
@@ -51,7 +51,7 @@ class TensorUnavailable(_Unavailable):
 
 
 class TensorUnavailableForStep(_Unavailable):
-    template = "the value of {tname!r} was not saved at step {step} of mode {mode.name}"
+    _template = "the value of {tname!r} was not saved at step {step} of mode {mode.name}"
     tname: str
     step: int
     mode: ModeKeys
@@ -67,11 +67,11 @@ class TensorUnavailableForStep(_Unavailable):
 
 
 class TensorDamaged(TensorUnavailableForStep):
-    template = "the record of {tname!r} at step {step} of mode {mode.name} is damaged"
+    _template = "the record of {tname!r} at step {step} of mode {mode.name} is damaged"
 
 
 class ShapeUnavailableForStep(_Unavailable):
-    template = "the shape of {tname!r} was not saved at step {step} of mode {mode.name}"
+    _template = "the shape of {tname!r} was not saved at step {step} of mode {mode.name}"
     tname: str
     step: int
     mode: ModeKeys
@@ -81,7 +81,7 @@ class ShapeUnavailableForStep(_Unavailable):
 
 
 class StepUnavailable(_Unavailable):
-    template = "step {step} of mode {mode.name} was not saved"
+    _template = "step {step} of mode {mode.name} was not saved"
     step: int
     mode: ModeKeys
 
@@ -90,7 +90,7 @@ class StepUnavailable(_Unavailable):
 
 
 class StepNotYetAvailable(_Unavailable):
-    template = "step {step} of mode {mode.name} is not yet available"
+    _template = "step {step} of mode {mode.name} is not yet available"
     step: int
     mode: ModeKeys
 
@@ -99,7 +99,7 @@ class StepNotYetAvailable(_Unavailable):
 
 
 class NoMoreData(_Unavailable):
-    template = "the run ended before step {step} of mode {mode.name}: the last one saved is {last_step}"
+    _template = "the run ended before step {step} of mode {mode.name}: the last one saved is {last_step}"
     step: int
     mode: ModeKeys
     last_step: int
@@ -109,7 +109,7 @@ class NoMoreData(_Unavailable):
 
 
 class InvalidWorker(_Unavailable):
-    template = "the run has no worker {worker!r}"
+    _template = "the run has no worker {worker!r}"
     worker: str
 
     def __init__(self, worker: str) -> None:
@@ -119,7 +119,7 @@ class InvalidWorker(_Unavailable):
 class RuleEvaluationConditionMet(_Unavailable):
     """For rules written against smdebug, which raise it to say that they fired."""
 
-    template = "the condition of rule {rule_name} was met at step {step}"
+    _template = "the condition of rule {rule_name} was met at step {step}"
     rule_name: str
     step: int
     end_of_rule: bool

@@ -2,7 +2,8 @@
 
     magic[4] | u8 kind | u8 mode | u16 zero | u32 length | u32 crc32(payload) | u32 crc32(these 16 bytes)
 
-A payload is `u32 length | JSON description | data`. Readers skip the kinds that they do not know.
+A payload is `u32 length | JSON description | data`. Readers skip the kinds and modes that they do not know,
+and ignore the u16.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ class Scanner:
         """The whole frames that follow. `offset` is left before an unfinished last one."""
         while self.offset + _HEADER_SIZE <= file.size:
             try:
-                frame = self._read_frame(file)
+                found = self._read_payload(file)
             except DamagedData as error:
                 on_damage(error)
                 # Frames within frames could otherwise make us read the file over and over.
@@ -65,24 +66,26 @@ class Scanner:
                     file.size if self._wasted > 2 * file.size else file.find(_MAGIC, self.offset + 1)
                 )
                 continue
-            if frame is None:
+            if found is None:
                 return
-            self.offset = frame.end
-            yield frame
+            kind, mode, payload = found
+            self.offset += _HEADER_SIZE + len(payload)
+            if mode in _MODES:
+                split = 4 + int.from_bytes(payload[:4], "little")
+                yield Frame(kind, _MODES[mode], payload[4:split], payload[split:], self.offset)
 
-    def _read_frame(self, file: Window) -> Frame | None:
+    def _read_payload(self, file: Window) -> tuple[int, int, bytes] | None:
+        """With its kind and mode. None if it is not all there yet."""
         header = file.read(self.offset, _HEADER_SIZE)
         if not header.startswith(_MAGIC) or zlib.crc32(header[:-4]).to_bytes(4, "little") != header[16:]:
             raise DamagedData("a frame's header is corrupt")
         _, kind, mode, _, length, crc = _HEADER.unpack_from(header)
         if length > MAX_FRAME_BYTES:
             raise DamagedData(f"a frame of more than {MAX_FRAME_BYTES} bytes")
-        end = self.offset + _HEADER_SIZE + length
-        if end > file.size:
+        if self.offset + _HEADER_SIZE + length > file.size:
             return None
         payload = file.read(self.offset + _HEADER_SIZE, length)
         if zlib.crc32(payload) != crc:
             self._wasted += length
             raise DamagedData("a frame's checksum is wrong")
-        split = 4 + int.from_bytes(payload[:4], "little")
-        return Frame(kind, _MODES.get(mode, ModeKeys.GLOBAL), payload[4:split], payload[split:], end)
+        return kind, mode, payload

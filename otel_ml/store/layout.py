@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+# Of everything in an attempt's folder, which the manifest states. It rises only for a change that an older
+# reader would misread: that one passes over the files, keys, kinds and flags that it does not know.
 VERSION = 1
 
 ATTEMPTS = "attempts"
@@ -20,11 +22,12 @@ WORKERS = "otel/workers"
 
 STREAM_SUFFIXES = {"steps": "bin", "summaries": "bin", "notes": "bin", "spans": "jsonl", "metrics": "jsonl"}
 
-COLLECTIONS_FILE = re.compile(r"(.+)_collections\.json")
+# A name that starts with a dot is another program's, as `._NAME` is in an archive from macOS.
+COLLECTIONS_FILE = re.compile(r"([^.].*)_collections\.json")
 INDEX_FILE = re.compile(r"[0-9]{9}/([0-9]{12})_([^/]+)\.json")
-SEGMENT_FILE = re.compile(r"([^/]+)/([a-z]+)-([0-9]{1,20})\.(?:bin|jsonl)")
+SEGMENT_FILE = re.compile(r"([^/]+)/([a-z]+)-([0-9]{1,20})\.(bin|jsonl)")
 
-_PLAIN_WORKER = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
+PLAIN_WORKER = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _GUEST = re.compile(r"(worker_[0-9]+)-.+")
 
 
@@ -59,7 +62,7 @@ def segment_file(worker: str, stream: str, number: int) -> str:
 def encode_worker(worker: str) -> str:
     """A worker's name as file names spell it."""
     spelled = worker.replace("/", "_").replace(":", "-") if worker.startswith("/") else worker
-    if not _PLAIN_WORKER.fullmatch(spelled):
+    if not PLAIN_WORKER.fullmatch(spelled):
         raise ValueError(f"a worker's name is up to 128 letters, digits, '_', '.' and '-', not {worker!r}")
     return spelled
 

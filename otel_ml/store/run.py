@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from otel_ml.collections import Collection, CollectionKeys, ModeKeys, as_mode
 from otel_ml.store import attempts, dataframes, scalars, table
 from otel_ml.store.errors import NoMoreData, StepUnavailable, TensorUnavailable
-from otel_ml.store.files import FileReader, get_collection_files, is_s3, list_s3_objects, load_collections
 from otel_ml.store.finding import find_attempt
 from otel_ml.store.folder import open_folder
 from otel_ml.store.notes import Note, NoteCursor
@@ -25,19 +24,6 @@ from otel_ml.store.tensor import GLOBAL, Mode, Tensor
 
 if TYPE_CHECKING:
     import pandas as pd
-
-__all__ = [
-    "FileReader",
-    "Run",
-    "StepState",
-    "Tensor",
-    "create_trial",
-    "get_collection_files",
-    "is_s3",
-    "list_s3_objects",
-    "load_collections",
-    "open_run",
-]
 
 _POLL_SECONDS = 0.2
 

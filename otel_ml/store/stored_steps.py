@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
@@ -16,55 +16,81 @@ from otel_ml.store.table import StepBlock
 _TABLES_KEPT = 4
 
 
+class StepCursor:
+    """A place in one worker's steps, of one mode or of all. `on_read` is told the bytes of each block."""
+
+    def __init__(
+        self,
+        streams: Streams,
+        worker: str,
+        mode: ModeKeys | None = None,
+        on_read: Callable[[int], object] = int,
+    ) -> None:
+        self._streams, self._worker, self._mode, self._on_read = streams, worker, mode, on_read
+        self._cursor = Cursor(streams, worker, "steps", frames.STEPS)
+        self._last: dict[ModeKeys, int] = {}
+
+    def read(self) -> Iterator[StepBlock]:
+        """The blocks not yet read, in the order of writing."""
+        for block in self._decode(self._cursor.read()):
+            self._last[block.mode] = int(block.steps.max(initial=self._last.get(block.mode, -1)))
+            yield block
+
+    def undecided(self) -> list[StepBlock]:
+        """What the process still held, past the steps that `read` gave. If it lives, these may yet change."""
+        held = self._decode(self._streams.undecided(self._worker))
+        later = (_after(self._last.get(block.mode, -1), block) for block in held)
+        return [block for block in later if len(block.steps)]
+
+    def _decode(self, found: Iterable[tuple[str, frames.Frame]]) -> Iterator[StepBlock]:
+        for name, frame in found:
+            if self._mode in (None, frame.mode):
+                self._on_read(len(frame.description) + len(frame.data))
+                try:
+                    yield table.decode(frame)
+                except DamagedData as error:
+                    self._streams.source.damaged(name, error)
+
+
 class StoredSteps:
+    """Whole tables, with their undecided steps."""
+
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
         self._outlines: dict[str, tuple[Cursor, dict[ModeKeys, set[str]]]] = {}
-        self._tables: dict[tuple[str, ModeKeys], tuple[Cursor, StepBlock]] = {}
-        self._undecided: dict[str, tuple[int, list[StepBlock]]] = {}  # As of a generation of the streams.
+        self._tables: dict[tuple[str, ModeKeys], tuple[StepCursor, StepBlock]] = {}
 
     def outline(self, worker: str) -> dict[ModeKeys, set[str]]:
         """The worker's modes, each with the names of its scalars."""
         if worker not in self._outlines:
-            self._outlines[worker] = self._cursor(worker), {}
+            self._outlines[worker] = Cursor(self._streams, worker, "steps", frames.STEPS), {}
         cursor, outline = self._outlines[worker]
-        for name, frame in cursor.read():
-            try:
-                _, scalars = table.names(frame)
-                outline.setdefault(frame.mode, set()).update(scalars)
-            except DamagedData as error:
-                self._streams.source.damaged(name, error)
-        if undecided := self._read_undecided(worker):
-            return outline | {b.mode: outline.get(b.mode, set()).union(b.scalars) for b in undecided}
+        self._add_names(outline, cursor.read())
+        if undecided := self._streams.undecided(worker):
+            outline = {mode: set(names) for mode, names in outline.items()}
+            self._add_names(outline, undecided)
         return outline
 
     def table(self, worker: str, mode: ModeKeys) -> StepBlock:
         """The worker's steps, sorted. The arrays are the reader's own: copy them before handing them out."""
         kept = self._tables.pop((worker, mode), None)
-        cursor, whole = kept or (self._cursor(worker), StepBlock(mode))
-        blocks = self._decode(each for each in cursor.read() if each[1].mode is mode)
+        cursor, whole = kept or (StepCursor(self._streams, worker, mode), StepBlock(mode))
+        blocks = cursor.read()
         if first := next(blocks, None):
             whole = table.join(mode, chain([whole, first], blocks))
         self._tables[worker, mode] = cursor, whole
         if len(self._tables) > _TABLES_KEPT:
             del self._tables[next(iter(self._tables))]
-        last = int(whole.steps[-1]) if len(whole.steps) else -1
-        later = [_after(last, block) for block in self._read_undecided(worker) if block.mode is mode]
-        return table.join(mode, [whole, *later]) if any(len(block.steps) for block in later) else whole
+        later = cursor.undecided()
+        return table.join(mode, [whole, *later]) if later else whole
 
-    def _read_undecided(self, worker: str) -> list[StepBlock]:
-        generation = self._streams.generation
-        if self._undecided.get(worker, (None,))[0] != generation:
-            self._undecided[worker] = generation, list(self._decode(self._streams.undecided(worker)))
-        return self._undecided[worker][1]
-
-    def _cursor(self, worker: str) -> Cursor:
-        return Cursor(self._streams, worker, "steps", frames.STEPS)
-
-    def _decode(self, found: Iterable[tuple[str, frames.Frame]]) -> Iterator[StepBlock]:
+    def _add_names(
+        self, outline: dict[ModeKeys, set[str]], found: Iterable[tuple[str, frames.Frame]]
+    ) -> None:
         for name, frame in found:
             try:
-                yield table.decode(frame)
+                _, scalars = table.names(frame)
+                outline.setdefault(frame.mode, set()).update(scalars)
             except DamagedData as error:
                 self._streams.source.damaged(name, error)
 

@@ -26,7 +26,8 @@ class Streams:
         self._segments: dict[tuple[str, str], dict[str, int]] = {}
         self.workers: list[str] = []
         self.hyperparameter_files: list[str] = []
-        self._undecided: dict[str, str] = {}  # The files that have any such steps, by worker.
+        self._undecided_files: dict[str, str] = {}  # Those that are not empty, by worker.
+        self._undecided: dict[str, list[tuple[str, frames.Frame]]] = {}  # Those read since the last look.
         self.generation = 0  # Rises with each look.
 
     def refresh(self, force: bool = False) -> Streams:
@@ -37,17 +38,12 @@ class Streams:
         """The size of each, by its name."""
         return self._segments.get((worker, stream), {})
 
-    def undecided(self, worker: str) -> Iterator[tuple[str, frames.Frame]]:
-        """The file is replaced rather than added to, so it is read in one go."""
-        if (name := self._undecided.get(worker)) is not None:
-            damaged = partial(self.source.damaged, name)
-            try:
-                data = self.source.folder.read(name, MAX_FRAME_BYTES)
-            except DAMAGE as error:
-                damaged(error)
-                return
-            found = frames.Scanner().read(Window(self.source.folder, name, len(data), data), damaged)
-            yield from ((name, frame) for frame in found if frame.kind == frames.STEPS)
+    def undecided(self, worker: str) -> list[tuple[str, frames.Frame]]:
+        """The frames of the steps that the worker still held, each with its file's name."""
+        if worker not in self._undecided:
+            name = self._undecided_files.get(worker)
+            self._undecided[worker] = [] if name is None else self._read_whole(name)
+        return self._undecided[worker]
 
     def documents(
         self, worker: str, stream: str, on_read: Callable[[int], object] = int
@@ -74,22 +70,36 @@ class Streams:
             if self.source.folder.size(name) <= size:
                 self.source.damaged(name, "its end is cut off")
 
-    def _take(self, files: dict[str, int]) -> None:
-        self._segments = {}
-        for match in sorted(filter(None, map(layout.SEGMENT_FILE.fullmatch, files)), key=lambda m: int(m[3])):
-            sizes = self._segments.setdefault((layout.decode_worker(match[1]), match[2]), {})
-            sizes[f"{layout.WORKERS}/{match[0]}"] = files[match[0]]
-        spelled = sorted({name.partition("/")[0] for name in files}, key=layout.worker_order)
+    def _read_whole(self, name: str) -> list[tuple[str, frames.Frame]]:
+        """In one go, as the file is replaced rather than added to."""
+        damaged = partial(self.source.damaged, name)
+        try:
+            data = self.source.folder.read(name, MAX_FRAME_BYTES)
+        except DAMAGE as error:
+            damaged(error)
+            return []
+        found = frames.Scanner().read(Window(self.source.folder, name, len(data), data), damaged)
+        return [(name, frame) for frame in found if frame.kind == frames.STEPS]
+
+    def _take(self, listed: dict[str, int]) -> None:
+        """Files of no known kind are passed over, and so are folders that no worker can be named after."""
+        folders = {name.partition("/")[0] for name in listed}
+        spelled = sorted(filter(layout.PLAIN_WORKER.fullmatch, folders), key=layout.worker_order)
         self.workers = [layout.decode_worker(worker) for worker in spelled]
-        names = map(layout.hyperparameters_file, spelled)
-        self.hyperparameter_files = [
-            name for name in names if name.removeprefix(f"{layout.WORKERS}/") in files
-        ]
-        self._undecided = {
-            worker: name
-            for worker, name in zip(self.workers, map(layout.undecided_file, spelled), strict=True)
-            if files.get(name.removeprefix(f"{layout.WORKERS}/"))
-        }
+        sizes = {f"{layout.WORKERS}/{name}": size for name, size in listed.items()}
+        self._segments = {}
+        for match in sorted(
+            filter(None, map(layout.SEGMENT_FILE.fullmatch, listed)), key=lambda m: int(m[3])
+        ):
+            if match[4] == layout.STREAM_SUFFIXES.get(match[2]):
+                segments = self._segments.setdefault((layout.decode_worker(match[1]), match[2]), {})
+                segments[f"{layout.WORKERS}/{match[0]}"] = listed[match[0]]
+        self.hyperparameter_files = list(
+            filter(sizes.__contains__, map(layout.hyperparameters_file, spelled))
+        )
+        undecided = zip(self.workers, map(layout.undecided_file, spelled), strict=True)
+        self._undecided_files = {worker: name for worker, name in undecided if sizes.get(name)}
+        self._undecided = {}
         self.generation += 1
 
 

@@ -41,8 +41,8 @@ def _no_ints() -> Ints:
 class StepBlock:
     """Steps of one mode, a row each. Times are in nanoseconds, and `starts` count from the Unix epoch.
 
-    A phase is ABSENT where it was not measured. Each scalar has its own step numbers, which may be those of
-    another block's rows.
+    `flags` has 1 for a step that failed, and 2 for one whose update was skipped. A phase is -1 where it was
+    not measured. Each scalar has its own step numbers, which may be those of another block's rows.
     """
 
     mode: ModeKeys
@@ -88,7 +88,8 @@ def decode(frame: frames.Frame) -> StepBlock:
         start += count
     steps, global_steps, starts, durations, flags, *spent = columns
     by_phase = dict(zip(phases, spent, strict=True))
-    return StepBlock(frame.mode, steps, global_steps, starts, durations, flags.astype("u1"), by_phase, series)
+    known_flags = (flags & (FAILED | SKIPPED)).astype("u1")
+    return StepBlock(frame.mode, steps, global_steps, starts, durations, known_flags, by_phase, series)
 
 
 def names(frame: frames.Frame) -> tuple[Sequence[str], Sequence[str]]:

@@ -24,7 +24,7 @@ FROM_SUMMARY = ("min", "max", "mean", "std", "l2")
 
 
 class ShardsUnavailable(TensorUnavailableForStep):
-    template = (
+    _template = (
         "what the workers saved of {tname!r} at step {step} of mode {mode.name} does not make the whole: "
         "ask for one worker's part"
     )

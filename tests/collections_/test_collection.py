@@ -21,6 +21,7 @@ from otel_ml.collections import (
     SaveConfigMode,
     modes,
 )
+from otel_ml.collections.collection import has_histogram, is_reducible
 from otel_ml.telemetry import names
 
 
@@ -141,10 +142,10 @@ def test_scalar_collections_are_never_reduced_or_histogrammed():
         "tensorflow_summaries",
     }
     assert scalars == NON_REDUCTION_COLLECTIONS == NON_HISTOGRAM_COLLECTIONS
-    assert not any(Collection(name).reducible or Collection(name).histogrammed for name in scalars)
-    assert Collection("weights").reducible
-    assert Collection("weights").histogrammed
-    assert not Collection("weights", save_histogram=False).histogrammed
+    assert not any(is_reducible(Collection(name)) or has_histogram(Collection(name)) for name in scalars)
+    assert is_reducible(Collection("weights"))
+    assert has_histogram(Collection("weights"))
+    assert not has_histogram(Collection("weights", save_histogram=False))
 
 
 @given(st.text(min_size=1, max_size=300))

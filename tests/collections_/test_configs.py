@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 from otel_ml.collections import ModeKeys, ReductionConfig, SaveConfig, SaveConfigMode, as_mode, modes
+from otel_ml.collections.reduction_config import reduction_names
+from otel_ml.collections.save_config import inherit
 
 
 @pytest.mark.parametrize(
@@ -40,7 +42,8 @@ def test_only_fields_that_were_not_given_are_inherited(clone):
     own = SaveConfigMode(save_interval=500)
     own.start_step = 0
     parent = SaveConfigMode(save_interval=2, start_step=3, end_step=9)
-    assert clone(own).inheriting(parent) == SaveConfigMode(save_interval=500, start_step=0, end_step=9)
+    merged = inherit(SaveConfig.parse(clone(own)), SaveConfig.parse(parent))
+    assert merged.for_mode("train") == SaveConfigMode(save_interval=500, start_step=0, end_step=9)
 
 
 def test_modes_do_not_share_one_schedule():
@@ -68,7 +71,7 @@ def test_a_bad_schedule_names_its_field(field, value, error):
 
 def test_reductions_have_one_spelling_in_json_and_another_in_records():
     config = ReductionConfig(["min", "max"], abs_reductions=["mean"], norms=["l1"], abs_norms=["l2"])
-    assert config.names == ("min", "max", "l1", "abs_mean", "abs_l2")
+    assert reduction_names(config) == ("min", "max", "l1", "abs_mean", "abs_l2")
     assert config.to_json_dict()["reductions"] == "min,max,l1_norm,abs_mean,abs_l2_norm"
     assert ReductionConfig.from_json(config.to_json()) == config
     assert config != ReductionConfig(["min", "max"])

@@ -10,10 +10,10 @@ import zlib
 import numpy as np
 import pytest
 
+from otel_ml import FileReader, open_run
 from otel_ml.collections import modes
 from otel_ml.store import errors, event_parser, frames, limits, table, tfrecord
 from otel_ml.store.protobuf import bytes_field, int_field
-from otel_ml.store.run import FileReader, open_run
 from tests.smdebug_oracle import DATA
 from tests.store.samples import block, weights, write_run
 

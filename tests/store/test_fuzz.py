@@ -9,9 +9,9 @@ import shutil
 import numpy as np
 import pytest
 
+from otel_ml import FileReader, open_run
 from otel_ml.collections import modes
 from otel_ml.store import errors, event_parser, events, frames, tfrecord
-from otel_ml.store.run import FileReader, open_run
 from tests.smdebug_oracle import DATA
 from tests.store.samples import snapshot, weights, write_run
 from tests.store.test_table import frame_of

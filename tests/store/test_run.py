@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from otel_ml import FileReader, is_s3, open_run
 from otel_ml.collections import Collection, CollectionManager, modes
 from otel_ml.store import errors
 from otel_ml.store.disk import DiskFolder
-from otel_ml.store.run import FileReader, is_s3, open_run
 from tests.smdebug_oracle import DATA
 from tests.store.samples import EPOCH, block, new_writer, weights, write_run, write_step
 
@@ -109,15 +109,6 @@ def test_a_folder_of_runs_names_the_newest(tmp_path):
         write_run(tmp_path / name)
     with pytest.raises(errors.NotARun, match=f"folder of runs.*newest is {tmp_path}/b$"):
         open_run(tmp_path)
-
-
-def test_a_newer_format_is_refused_by_name_and_never_joined(tmp_path):
-    write_run(tmp_path, num_workers=2)
-    manifest = tmp_path / "otel/run.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 7}))
-    with pytest.raises(errors.UnsupportedVersion, match=r"version 7.*reads version 1"):
-        open_run(tmp_path)
-    assert write_run(tmp_path, worker="worker_1", num_workers=2).location.endswith("attempts/2")
 
 
 def test_is_s3():

@@ -18,9 +18,9 @@ import numpy as np
 import pytest
 
 import otel_ml
+from otel_ml import FileReader, get_collection_files, list_s3_objects, load_collections, open_run
 from otel_ml.collections import modes
 from otel_ml.store import errors, spool, uploader
-from otel_ml.store.run import FileReader, get_collection_files, list_s3_objects, load_collections, open_run
 from otel_ml.store.s3 import S3Folder
 from tests.smdebug_oracle import DATA
 from tests.store.samples import block, new_writer, snapshot, weights, write_run, write_step

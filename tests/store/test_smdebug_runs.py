@@ -7,9 +7,10 @@ import pickle
 import numpy as np
 import pytest
 
+from otel_ml import FileReader, create_trial, get_collection_files, load_collections
 from otel_ml.collections import CollectionManager, modes
 from otel_ml.store import errors
-from otel_ml.store.run import FileReader, StepState, create_trial, get_collection_files, load_collections
+from otel_ml.store.run import StepState
 from otel_ml.tensors import summarize
 from tests.smdebug_oracle import DATA
 

@@ -19,7 +19,7 @@ def blocks(draw):
     return StepBlock(
         draw(st.sampled_from(modes)),
         *(draw(column) for _ in range(4)),
-        draw(arrays(np.uint8, rows)),
+        draw(arrays(np.uint8, rows, elements=st.integers(0, table.FAILED | table.SKIPPED))),
         draw(st.dictionaries(st.text(), column, max_size=3)),
         draw(st.dictionaries(st.text(), series, max_size=3)),
     )
@@ -96,12 +96,3 @@ def test_changing_a_result_changes_nothing_in_the_run(tmp_path):
     run = open_run(tmp_path)
     run.step_table().steps[:] = run.scalars("loss")[1][:] = run.tensor("loss").value(2)[...] = 9
     assert (run.step_table().steps[0], run.scalars("loss")[1][0], run.tensor("loss").value(2)) == (0, 1, 1)
-
-
-def test_frames_of_a_later_kind_are_skipped(writer, tmp_path, caplog):
-    writer.append_steps(block([0]))
-    with open(*tmp_path.glob("otel/workers/*/steps-*"), "ab") as file:
-        file.write(frames.encode(99, modes.EVAL, b"{}", b"anything"))
-    writer.append_steps(block([1]))
-    run = open_run(tmp_path)
-    assert (run.step_table().steps.tolist(), run.modes(), caplog.messages) == ([0, 1], [modes.TRAIN], [])

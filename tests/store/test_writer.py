@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from otel_ml import FileReader, open_run
 from otel_ml.collections import Collection, CollectionManager, modes
 from otel_ml.store import disk, errors, event_parser, events
 from otel_ml.store.destination import DiskDestination
-from otel_ml.store.run import FileReader, open_run
 from otel_ml.store.writer import RunWriter
 from otel_ml.tensors import Buckets, summarize
 from tests.store.samples import block, new_writer, snapshot, weights, write_run, write_step
