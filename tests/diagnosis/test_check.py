@@ -185,8 +185,8 @@ def test_follow_says_a_finding_while_the_run_goes_and_ends_with_it(text, tmp_pat
         writer.close()
 
     def listen(words, stream=None):
-        say(words, stream)
         heard.set()
+        return say(words, stream)
 
     monkeypatch.setattr(check, "_POLL_SECONDS", 0.01)
     monkeypatch.setattr(terminal, "say", listen)
