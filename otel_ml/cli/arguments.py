@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from otel_ml.cli import terminal
 
-BAD_INPUT = 2
+FOUND_SOMETHING, BAD_INPUT = 1, 2  # Exit statuses.
 
 _INDENT = "  "
 

@@ -7,11 +7,9 @@ import math
 from typing import Any
 
 from otel_ml.cli import terminal
-from otel_ml.cli.arguments import add_command, add_json_argument
+from otel_ml.cli.arguments import FOUND_SOMETHING, add_command, add_json_argument
 from otel_ml.cli.progress import Progress
 from otel_ml.settings import SettingError
-
-_FOUND_SOMETHING = 1
 
 
 def register(subparsers: Any) -> None:
@@ -65,17 +63,16 @@ def _compare(arguments: argparse.Namespace) -> int:
         comparison = compare(first, second, arguments.tolerance, progress)
     limit = arguments.fail_over
     failed = comparison.differs if limit is None else bool(comparison.slower_than(limit))
-    terminal.say(
-        as_json.render(comparison, failed)
-        if arguments.json
-        else as_text.render(comparison, limit, arguments.all)
-    )
+    if arguments.json:
+        terminal.say_json(as_json.document(comparison, failed))
+    else:
+        terminal.say(as_text.render(comparison, limit, arguments.all))
     if limit is not None and not comparison.timed:
         # Otherwise a job whose run crashed at once would pass.
         raise SettingError(
             "--fail-over needs times: both runs must have 6 steps of one mode, or 5 calls of one component"
         )
-    return _FOUND_SOMETHING if failed else 0
+    return FOUND_SOMETHING if failed else 0
 
 
 def _percentage(text: str) -> float:

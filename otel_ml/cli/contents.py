@@ -20,13 +20,13 @@ from otel_ml.store.errors import (
     TensorUnavailableForStep,
 )
 from otel_ml.store.run import open_run
-from otel_ml.store.table import Series, StepBlock
+from otel_ml.store.table import Ints, Series, StepBlock
 from otel_ml.tensors import Summary
 
 GLOBAL = ModeKeys.GLOBAL
-OTHER = "other"
+OTHER, WAIT = "other", "wait"
 
-_PHASES = ("data", "forward", "backward", "optimizer", "checkpoint", "wait")
+_PHASES = ("data", "forward", "backward", "optimizer", "checkpoint", WAIT)
 _PARAMETERS = (CollectionKeys.WEIGHTS, CollectionKeys.BIASES, CollectionKeys.GRADIENTS)
 _CATCH_ALL = (CollectionKeys.DEFAULT, CollectionKeys.ALL)
 _NOT_THERE = (TensorUnavailableForStep, StepUnavailable, StepNotYetAvailable)
@@ -47,6 +47,11 @@ class Contents:
         self._named_modes = [mode for mode in self.run.modes() if mode is not GLOBAL]
         has_global = GLOBAL in self.run.modes() or self.saved_steps(GLOBAL)
         self.modes = [*self._named_modes, GLOBAL] if has_global else self._named_modes
+
+    @property
+    def file_stem(self) -> str:
+        """For the name of a file that is made from the run."""
+        return re.sub(r"[^\w.-]", "_", self.run.name)
 
     def saved_steps(self, mode: ModeKeys) -> list[int]:
         return self._own(self.run.steps(mode, show_incomplete_steps=True), mode)
@@ -152,6 +157,12 @@ class Contents:
         if mode is not GLOBAL or not self._named_modes:
             return list(steps)
         return [step for step in steps if self.run.mode(step) is GLOBAL]
+
+
+def own_work(table: StepBlock) -> Ints:
+    """Each step's nanoseconds, without those spent waiting for other ranks."""
+    busy: Ints = table.durations - np.maximum(table.phases.get(WAIT, 0), 0)
+    return busy
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import re
 from typing import Any
 
 from otel_ml._faults import printable
@@ -45,7 +44,7 @@ def _export(arguments: argparse.Namespace) -> int:
 
     contents = Contents(arguments.folder, arguments.attempt)
     default, advice = _FORMATS[arguments.to]
-    path = arguments.out or default.format(run=re.sub(r"[^\w.-]", "_", contents.run.name))
+    path = arguments.out or default.format(run=contents.file_stem)
     target = Target(path, run_folder=arguments.folder)
     importlib.import_module(f"otel_ml.cli.exporting.to_{arguments.to}").write(contents, target)
     if not target.is_stream:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import time
 
 from otel_ml.cli import terminal
 
-_FIRST_SECONDS, _REDRAW_SECONDS = 0.5, 0.1
+_REDRAW_SECONDS = 0.1
 
 
 class Progress:
@@ -16,7 +17,7 @@ class Progress:
 
     def __init__(self, label: str) -> None:
         self._label, self._drawn = label, ""
-        self._due = time.monotonic() + _FIRST_SECONDS if _is_wanted() else float("inf")
+        self._due = -math.inf if _is_wanted() else math.inf
 
     def __enter__(self) -> Progress:
         return self

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import re
 from typing import Any
 
 from otel_ml._faults import printable
 from otel_ml.cli import terminal
 from otel_ml.cli.arguments import add_command, add_run_arguments
-from otel_ml.cli.check import add_rule_arguments, rule_settings
 from otel_ml.cli.progress import Progress
+from otel_ml.cli.rule_options import add_rule_arguments, rule_settings
 from otel_ml.settings import SettingError
 
 
@@ -41,7 +40,7 @@ def _report(arguments: argparse.Namespace) -> int:
     if plotly is None:
         raise SettingError(page.NEEDS_PLOTLY)
     settings, contents = rule_settings(arguments), Contents(arguments.folder, arguments.attempt)
-    name = re.sub(r"[^\w.-]", "_", contents.run.name) + "-report.html"
+    name = f"{contents.file_stem}-report.html"
     target = Target(arguments.out or name, run_folder=arguments.folder)
     # Opened first, so that a path which cannot be written does not cost the wait.
     with target.single_file(name) as file:

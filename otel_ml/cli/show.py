@@ -32,5 +32,8 @@ def _show(arguments: argparse.Namespace) -> int:
     from otel_ml.cli.showing import as_json, as_text
 
     contents = Contents(arguments.folder, arguments.attempt)
-    terminal.say(as_json.render(contents) if arguments.json else as_text.render(contents, arguments.all))
+    if arguments.json:
+        terminal.say_json(as_json.document(contents))
+    else:
+        terminal.say(as_text.render(contents, arguments.all))
     return 0

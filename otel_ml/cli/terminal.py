@@ -7,21 +7,24 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
+import math
 import os
 import shutil
 import sys
-from typing import TextIO
+from collections.abc import Mapping
+from typing import Any, TextIO
 
 from otel_ml._faults import printable
 
-_NARROWEST, _WIDEST = 40, 80
-_GLYPHS = "▁▂▃▄▅▆▇█▏▎▍▌▋▊▉µ"
-_IN_ASCII = str.maketrans(_GLYPHS, "_.:-=+*#|||||##u")
+_NARROWEST, WIDEST = 40, 80
+# Our own characters, and what stands for each set where it cannot all be encoded.
+_IN_ASCII = {"▁▂▃▄▅▆▇█▏▎▍▌▋▊▉": "_.:-=+*#|||||##", "µ": "u"}
 
 
 def width() -> int:
     """The columns to wrap text to."""
-    return min(max(shutil.get_terminal_size().columns, _NARROWEST), _WIDEST)
+    return min(max(shutil.get_terminal_size().columns, _NARROWEST), WIDEST)
 
 
 def say(text: str, stream: TextIO | None = None) -> bool:
@@ -30,8 +33,9 @@ def say(text: str, stream: TextIO | None = None) -> bool:
     if stream is None:
         return False
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    if _GLYPHS.encode(encoding, "ignore").decode(encoding) != _GLYPHS:
-        text = text.translate(_IN_ASCII)
+    for glyphs, plain in _IN_ASCII.items():
+        if glyphs.encode(encoding, "ignore").decode(encoding) != glyphs:
+            text = text.translate(str.maketrans(glyphs, plain))
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except OSError as error:
@@ -40,6 +44,11 @@ def say(text: str, stream: TextIO | None = None) -> bool:
             raise
         return False
     return True
+
+
+def say_json(document: Mapping[str, Any]) -> None:
+    """Strict JSON, in ASCII. A number that is not finite becomes a string."""
+    say(json.dumps(_strict(document), indent=2, allow_nan=False))
 
 
 def aside(text: str) -> None:
@@ -52,6 +61,14 @@ def aside(text: str) -> None:
 def warn(message: str) -> None:
     """One line on stderr, whatever the message holds."""
     aside(f"otel-ml: {printable(message)}")
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _is_closed_pipe(error: OSError) -> bool:

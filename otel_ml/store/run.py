@@ -286,7 +286,7 @@ class Run:
         streams = self._stored.streams.refresh()
         self._stored.check_worker(worker)
         for candidate in streams.workers if worker is None else [worker]:
-            yield from streams.documents(candidate, signal)
+            yield from streams.documents(candidate, signal, dict)
 
     # pandas. Each covers every mode and worker unless it is given one.
 

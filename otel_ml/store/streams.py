@@ -6,15 +6,18 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from otel_ml.store import frames, layout
-from otel_ml.store.errors import DamagedData
 from otel_ml.store.limits import MAX_FRAME_BYTES, MAX_JSON_BYTES, load_json
 from otel_ml.store.watch import DAMAGE, Listing, Source
 from otel_ml.store.window import Window
 
 _TIME_TO_FINISH_A_WRITE = 0.05
+# What JSON of the wrong form makes a decoder raise.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
+T = TypeVar("T")
 
 
 class Streams:
@@ -46,17 +49,24 @@ class Streams:
         return self._undecided[worker]
 
     def documents(
-        self, worker: str, stream: str, on_read: Callable[[int], object] = int
-    ) -> Iterator[dict[str, Any]]:
-        """The whole lines of a stream of JSON. `on_read` is told each one's bytes."""
+        self,
+        worker: str,
+        stream: str,
+        decode: Callable[[dict[str, Any]], T],
+        on_read: Callable[[int], object] = int,
+    ) -> Iterator[T]:
+        """What `decode` makes of each whole line of JSON. `on_read` is told each line's bytes."""
         for name, size in self.segments(worker, stream).items():
             file, start = Window(self.source.folder, name, size), 0
             try:
                 while start < size and (end := file.find(b"\n", start)) < size:
+                    line = file.read(start, min(end - start, MAX_JSON_BYTES + 1))
                     try:
-                        yield load_json(file.read(start, min(end - start, MAX_JSON_BYTES + 1)))
-                    except DamagedData as error:
+                        decoded = decode(load_json(line))
+                    except _MALFORMED as error:
                         self.source.damaged(name, error)
+                    else:
+                        yield decoded
                     on_read(end + 1 - start)
                     start = end + 1
                 self.check_end(name, start, size)

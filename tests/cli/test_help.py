@@ -21,7 +21,11 @@ import otel_ml
 for step in otel_ml.steps(range(30)):
     otel_ml.save_scalar("loss", 1 / (1 + step))
 """
-RULES = "import otel_ml\nclass Silent(otel_ml.Rule): pass\n"
+RULES = """\
+import otel_ml
+class Silent(otel_ml.Rule):
+    def on_scalar(self, name, value, step, mode): pass
+"""
 
 
 def examples(page):

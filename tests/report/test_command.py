@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import otel_ml
-from otel_ml.cli.reporting import histories, thinning
+from otel_ml.cli import thinning
+from otel_ml.cli.reporting import histories
 from otel_ml.collections import modes
 from otel_ml.store.notes import DROPPED, FAILURE, MEMORY, UPDATES, Note
 from otel_ml.tensors import summarize

@@ -1,22 +1,20 @@
-"""A comparison as strict JSON."""
+"""A comparison, for `--json`."""
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from otel_ml.cli.comparing.comparison import Comparison
 from otel_ml.cli.comparing.timing import Change
 from otel_ml.cli.comparing.values import Agreement
-from otel_ml.cli.showing.as_json import strict
 
 
-def render(comparison: Comparison, failed: bool) -> str:
+def document(comparison: Comparison, failed: bool) -> dict[str, Any]:
     first, second = (
         {"run_id": each.run.run_id, "path": each.run.path, "finished": each.finished}
         for each in comparison.runs
     )
-    document = {
+    return {
         "a": first,
         "b": second,
         "failed": failed,
@@ -36,7 +34,6 @@ def render(comparison: Comparison, failed: bool) -> str:
         "losses": _agreement(comparison.losses),
         "tensors": _agreement(comparison.tensors),
     }
-    return json.dumps(strict(document), indent=2, allow_nan=False)
 
 
 def _change(change: Change) -> dict[str, Any]:

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 from otel_ml._faults import printable
 from otel_ml._text import counted, duration, number, percent
-from otel_ml.cli import hyperparameters
+from otel_ml.cli import layout, terminal
 from otel_ml.cli.comparing.comparison import Comparison
 from otel_ml.cli.comparing.timing import Change, Steps
 from otel_ml.cli.comparing.values import Agreement
-from otel_ml.cli.showing import layout
+from otel_ml.cli.hyperparameters import spelled
 
-_LONGEST_LIST, _LONGEST_VALUE, _MOST_NAMES = 20, 26, 3
+_LONGEST_LIST, _MOST_NAMES = 20, 3
+_BESIDE_VALUES = 28  # Columns that two hyperparameters leave for their name.
 _NOTICEABLE = 0.1
 _BUSIER = (
     "B lost time in a way that a busier machine would explain, which is not counted. "
@@ -70,14 +71,9 @@ def _verdict(comparison: Comparison, limit: float | None) -> Iterator[str]:
 
 
 def _hyperparameters(comparison: Comparison, most: int | None) -> list[str]:
+    longest = (terminal.width() - _BESIDE_VALUES) // 2
     rows = [
-        [
-            name,
-            *(
-                printable(hyperparameters.spelled(own[side], _LONGEST_VALUE)) if side in own else "-"
-                for side in "ab"
-            ),
-        ]
+        [name, *(spelled(own[side], longest) if side in own else "-" for side in "ab")]
         for name, own in comparison.hyperparameters.items()
     ]
     shown, note = layout.cut(rows, most)
@@ -88,7 +84,10 @@ def _steps(steps: Steps) -> list[str]:
     step = steps.step
     rows = [_row(change.name, change) for change in steps.phases if len(steps.phases) > 1]
     lines = layout.table(
-        [f"Mean {step.mode} step", "A", "B", "change", ""], [*rows, _row("whole step", step)], ">>><"
+        [f"Mean {step.mode} step", "A", "B", "change", ""],
+        [*rows, _row("whole step", step)],
+        ">>><",
+        spare=(2, 0, 1),
     )
     if set(steps.workers) != {"worker_0"}:
         lines += layout.paragraph("Of the busiest workers: {} in A, {} in B.".format(*steps.workers))
@@ -114,7 +113,11 @@ def _components(changes: list[Change], most: int | None) -> list[str]:
 
     telling, note = layout.cut(sorted(changes, key=lambda change: -abs(change.share)), most)
     rows = [_row(label(change), change) for change in changes if change in telling]
-    return layout.table(["Mean call", "A", "B", "change", ""], rows, ">>><") + note if rows else []
+    return (
+        layout.table(["Mean call", "A", "B", "change", ""], rows, ">>><", spare=(2, 0, 1)) + note
+        if rows
+        else []
+    )
 
 
 def _row(name: str, change: Change) -> list[str]:
@@ -149,8 +152,7 @@ def _agreement(what: str, agreement: Agreement, several_workers: bool) -> str:
     before, after = _told_apart(parting.before, parting.after)
     text = f"At {where}, {subject} is {before} in A and {after} in B."
     if others := parting.others:
-        more = f" and {len(others) - _MOST_NAMES:,} more" * (len(others) > _MOST_NAMES)
-        text += f" Also different there: {', '.join(others[:_MOST_NAMES])}{more}."
+        text += f" Also different there: {layout.first_few(others)}."
     if parting.agreed_until is None:
         return f"{text} It is the first step that both runs have."
     return f"{text} The {what} agreed up to step {parting.agreed_until:,}."

@@ -10,14 +10,13 @@ import numpy as np
 from otel_ml.cli.bins import Floats, bins
 from otel_ml.cli.comparing import noise
 from otel_ml.cli.comparing.noise import Pair, Times
-from otel_ml.cli.contents import OTHER, Contents
+from otel_ml.cli.contents import OTHER, WAIT, Contents, own_work
 from otel_ml.collections import ModeKeys
 from otel_ml.store import components
 from otel_ml.store.notes import LOAD
 from otel_ml.store.table import Ints, StepBlock
 from otel_ml.tensors import Summary
 
-_WAIT = "wait"
 _WARM_UP_SHARE, _LONGEST_WARM_UP = 0.1, 20
 # A change that is smaller than either is not worth acting on.
 _LEAST_SECONDS, _LEAST_SHARE = 1e-4, 0.02
@@ -83,12 +82,11 @@ def of_steps(first: Contents, second: Contents) -> Iterator[Steps]:
 def _busiest(contents: Contents, mode: ModeKeys) -> _Paced:
     """The others wait for it, so its phases are those that set the pace."""
 
-    def own_work(worker: str) -> float:
-        table = contents.table(mode, worker)
-        busy = _warm(table.durations - np.maximum(table.phases.get(_WAIT, 0), 0))
+    def mean_work(worker: str) -> float:
+        busy = _warm(own_work(contents.table(mode, worker)))
         return Times.of(busy).mean if len(busy) else -1
 
-    worker = max(contents.workers, key=own_work) if len(contents.workers) > 1 else contents.workers[0]
+    worker = max(contents.workers, key=mean_work) if len(contents.workers) > 1 else contents.workers[0]
     table = contents.table(mode, worker)
     return _Paced(worker, table, _own_share(contents, worker, table))
 
@@ -110,10 +108,8 @@ def _warm(nanoseconds: Ints) -> Floats:
 
 
 def _of_tables(before: _Paced, after: _Paced) -> tuple[Change, list[Change]]:
-    mode, whole = (
-        before.table.mode.name.lower(),
-        (_warm(before.table.durations), _warm(after.table.durations)),
-    )
+    mode = before.table.mode.name.lower()
+    whole = _warm(before.table.durations), _warm(after.table.durations)
     step = Change(mode, "step", float(whole[0].mean()), float(whole[1].mean()), None)
     if min(map(len, whole)) < noise.FEWEST_SAMPLES:
         return step, []
@@ -123,7 +119,7 @@ def _of_tables(before: _Paced, after: _Paced) -> tuple[Change, list[Change]]:
     for name, pair in pairs.items():
         others = [other for key, other in pairs.items() if key != name]
         added = noise.change(pair, others) or _of_a_rare_phase(before.spent(name), after.spent(name), others)
-        if name == _WAIT:  # It holds the noise of every other rank too.
+        if name == WAIT:  # It holds the noise of every other rank too.
             added = _if_doubled(added, pair)
         means = [
             float(run.spent(name).mean()) if name in run.table.phases else None for run in (before, after)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from otel_ml.cli.contents import Contents
-from otel_ml.cli.exporting.span_lines import Span, SpanLines
+from otel_ml.cli.exporting.spans import Span, batches
 from otel_ml.cli.exporting.target import Target
 from otel_ml.store.errors import RunError
 from otel_ml.store.table import FAILED, SKIPPED, StepBlock
@@ -23,9 +23,8 @@ _REMEMBERED_SPANS = 4096
 
 
 def write(contents: Contents, target: Target) -> None:
-    lines = SpanLines(contents.run.path, contents.finished)
     # Microseconds since 1970 leave a double too little precision to keep a child inside its parent.
-    origin = min(_starts(contents, lines), default=None)
+    origin = min(_starts(contents), default=None)
     if origin is None:
         raise RunError(
             f"{contents.run.path} has no timed steps and no spans, so there is no timeline to draw"
@@ -36,20 +35,20 @@ def write(contents: Contents, target: Target) -> None:
         file.write(f'{{"displayTimeUnit":"ms","otherData":{encode(about)},"traceEvents":['.encode())
         separator = "\n"
         for process, worker in enumerate(contents.workers, 1):
-            for event in _events(contents, lines, worker, origin):
+            for event in _events(contents, worker, origin):
                 file.write(f"{separator}{encode({**event, 'pid': process})}".encode())
                 separator = ",\n"
         file.write(b"\n]}\n")
 
 
-def _starts(contents: Contents, lines: SpanLines) -> Iterator[int]:
+def _starts(contents: Contents) -> Iterator[int]:
     for worker in contents.workers:
         tables = (contents.table(mode, worker) for mode in contents.modes)
         yield from (int(table.starts.min()) for table in tables if len(table.starts))
-        yield from (span.start for batch in lines.batches(worker) for span in batch)
+        yield from (span.start for batch in batches(contents, worker) for span in batch)
 
 
-def _events(contents: Contents, lines: SpanLines, worker: str, origin: int) -> Iterator[Event]:
+def _events(contents: Contents, worker: str, origin: int) -> Iterator[Event]:
     yield {"ph": "M", "name": "process_name", "args": {"name": worker}}
     for mode in contents.modes:
         table = contents.table(mode, worker)
@@ -57,7 +56,7 @@ def _events(contents: Contents, lines: SpanLines, worker: str, origin: int) -> I
             yield _track_name(mode.value, f"{mode.name.lower()} steps")
             yield from _steps(table, origin)
             yield from _counters(table, origin)
-    yield from _spans(lines.batches(worker), origin)
+    yield from _spans(batches(contents, worker), origin)
 
 
 def _track_name(track: int, name: str) -> Event:
@@ -104,9 +103,9 @@ def _counters(table: StepBlock, origin: int) -> Iterator[Event]:
             previous = value
 
 
-def _spans(batches: Iterator[list[Span]], origin: int) -> Iterator[Event]:
+def _spans(lines: Iterator[list[Span]], origin: int) -> Iterator[Event]:
     tracks: list[_Track] = []
-    for batch in batches:
+    for batch in lines:
         for span in sorted(batch, key=lambda span: (span.end, -span.start)):
             number = next((number for number, track in enumerate(tracks) if track.take(span)), len(tracks))
             if number == len(tracks) < _MAX_SPAN_TRACKS:

@@ -21,7 +21,6 @@ from otel_ml.telemetry.views import Stream
 
 Json = dict[str, Any]
 
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 _FORMS: dict[str, Any] = {
     "gauge": "last",
     "sum": "sum",
@@ -66,7 +65,9 @@ class Points:
     def _of_metric(
         self, metric: Json, resource: Resource, scope: InstrumentationScope
     ) -> Iterator[tuple[Stream, Point]]:
-        (kind,) = metric.keys() & _FORMS
+        if not (kinds := metric.keys() & _FORMS):  # A later release may store others.
+            return
+        (kind,) = kinds
         data, name = metric[kind], str(metric["name"])
         delta = data.get("aggregationTemporality") == _DELTA
         for each in data["dataPoints"]:

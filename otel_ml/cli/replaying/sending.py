@@ -5,19 +5,19 @@ from __future__ import annotations
 import hashlib
 import re
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 
-from otel_ml._faults import warn_once
 from otel_ml.cli.contents import Contents
 from otel_ml.cli.replaying import decoding, rebuilding
 from otel_ml.settings import resolve
-from otel_ml.store.folder import open_folder
-from otel_ml.store.stored_attempt import Attempt
+from otel_ml.store.layout import host_of
+from otel_ml.store.stored_steps import StepCursor
+from otel_ml.store.table import StepBlock
 from otel_ml.telemetry import names
 from otel_ml.telemetry.resource import INSTANCE
 from otel_ml.telemetry.sending import batches, variables
@@ -39,14 +39,12 @@ class _GiveUp(Exception):
 
 class Replay:
     def __init__(self, contents: Contents) -> None:
-        self._contents = contents
-        self._stored = Attempt(open_folder(contents.run.path), (None, None))
-        self._stored.streams.refresh()
+        self._contents, self._stored = contents, contents.stored
         self.sent: Counter[Signal] = Counter()
         self.failed: set[Signal] = set()
 
     def size(self, signal: Signal) -> int:
-        """In bytes of stored lines, or for smdebug's runs in saved steps."""
+        """In bytes of stored lines, or where there are none, in what is rebuilt."""
         return sum(self._size(signal, worker) for worker in self._contents.workers)
 
     def send(self, link: Link, progress: Callable[[float], None]) -> None:
@@ -73,16 +71,35 @@ class Replay:
 
     def _size(self, signal: Signal, worker: str) -> int:
         size = sum(self._stored.streams.segments(worker, _STREAMS[signal]).values())
-        return size or (len(rebuilding.entries(self._stored, worker)) if signal == "metrics" else 0)
+        if signal == "traces":
+            return size or len(self._undecided(worker))
+        return size or len(rebuilding.entries(self._stored, worker))
 
     def _send_spans(self, courier: Courier, worker: str, advance: Advance) -> None:
         gathered: list[Any] = []
-        for spans in self._lines(worker, "spans", decoding.spans, advance):
+        resource = None
+        for spans in self._stored.streams.documents(worker, "spans", decoding.spans, advance):
             gathered += spans
+            resource = spans[-1].resource if spans else resource
             if len(gathered) >= BATCH["traces"]:
                 self._deliver(courier, gathered)
                 gathered = []
+        if held := self._undecided(worker):
+            resource = resource or Resource.create(self._identity(worker))
+            gathered += rebuilding.undecided_spans(held, worker, self._identity(worker), resource)
         self._deliver(courier, gathered)
+
+    def _undecided(self, worker: str) -> list[StepBlock]:
+        if not self._stored.streams.undecided(worker):
+            return []
+        cursor = StepCursor(self._stored.streams, worker)
+        deque(cursor.read(), maxlen=0)
+        return cursor.undecided()
+
+    def _identity(self, worker: str) -> dict[str, Any]:
+        numbered = re.fullmatch(r"worker_(\d{1,9})", host_of(worker) or worker)
+        rank = int(numbered[1]) if numbered else self._contents.workers.index(worker)
+        return {names.RUN_ID: self._contents.run.run_id, names.RANK: rank}
 
     def _send_points(self, courier: Courier, worker: str, advance: Advance) -> None:
         timelines: dict[int, tuple[Resource, Timeline]] = {}
@@ -100,33 +117,20 @@ class Replay:
             flush(*each)
 
     def _points(self, worker: str, advance: Advance) -> Iterator[tuple[Resource, Sequence[Any]]]:
-        if self._stored.streams.segments(worker, "metrics"):
-            for groups in self._lines(worker, "metrics", decoding.Points().decode, advance):
+        streams = self._stored.streams
+        if streams.segments(worker, "metrics"):
+            for groups in streams.documents(worker, "metrics", decoding.Points().decode, advance):
                 yield from groups
             return
-        run = self._contents.run
-        numbered = re.fullmatch(r"worker_(\d{1,9})", worker)
-        rank = int(numbered[1]) if numbered else self._contents.workers.index(worker)
         # Folders of one name are common, and the same folder must land in the same series each time.
         first = next(map(self._stored.written_at, rebuilding.entries(self._stored, worker)), None)
         mark = hashlib.blake2b(repr(first).encode(), digest_size=3).hexdigest()
         service = {} if variables.text("OTEL_SERVICE_NAME") else {SERVICE_NAME: "smdebug"}
-        ours = {names.RUN_ID: run.run_id, names.RANK: rank, INSTANCE: f"{run.run_id}-{mark}-{worker}"}
-        resource = Resource.create({**service, **ours})  # type: ignore[dict-item]
-        for points in rebuilding.steps(self._contents, self._stored, worker, rank, resolve({}).max_series):
+        identity, instance = self._identity(worker), f"{self._contents.run.run_id}-{mark}-{worker}"
+        resource = Resource.create({**service, **identity, INSTANCE: instance})
+        for points in rebuilding.steps(self._contents, worker, identity, resolve({}).max_series):
             yield resource, points
             advance(1)
-
-    def _lines(
-        self, worker: str, stream: str, decode: Callable[[Any], Any], advance: Advance
-    ) -> Iterator[Any]:
-        for document in self._stored.streams.documents(worker, stream, advance):
-            try:
-                decoded = decode(document)
-            except decoding.MALFORMED as error:
-                warn_once((worker, stream), f"a damaged line of {worker}'s {stream} is left out: {error!r}")
-            else:
-                yield decoded
 
     def _deliver(self, courier: Courier, items: Sequence[Any]) -> None:
         signal = courier.link.signal

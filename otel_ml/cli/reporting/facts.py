@@ -6,12 +6,11 @@ import time
 from collections.abc import Sequence
 
 from otel_ml._text import counted, duration, number
-from otel_ml.cli import hyperparameters
+from otel_ml.cli import figures, hyperparameters
 from otel_ml.cli.contents import Contents
 from otel_ml.cli.reporting import markup, steps
 from otel_ml.cli.reporting.markup import Html, Section, tag
 from otel_ml.cli.reporting.scalars import LOSS, Charts
-from otel_ml.cli.showing import figures
 from otel_ml.store.components import ComponentStats
 
 _MOST_SETTINGS, _LONGEST_VALUE = 500, 400

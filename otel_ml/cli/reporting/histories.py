@@ -10,8 +10,7 @@ import numpy as np
 
 from otel_ml.cli.bins import Floats, bins, even_counts
 from otel_ml.cli.contents import Contents
-from otel_ml.cli.reporting.thinning import stretches
-from otel_ml.cli.showing.tensor_tables import evenly
+from otel_ml.cli.thinning import evenly, stretches
 from otel_ml.collections import ModeKeys
 from otel_ml.store.summary_frames import SummaryFrames
 from otel_ml.tensors import Summary
@@ -35,9 +34,7 @@ class History:
     mode: ModeKeys
     columns: list[str] = field(default_factory=list)
     steps: list[int] = field(default_factory=list)
-    stands_for: list[int] = field(
-        default_factory=list
-    )  # The middle of the stretch that each was picked from.
+    stands_for: list[int] = field(default_factory=list)  # The middle of each step's stretch.
     figures: list[Floats] = field(default_factory=list)  # A row of `columns` for each step.
     counts: bytearray = field(default_factory=bytearray)  # BINS for each step, unless it has only reductions.
     size: int | None = None

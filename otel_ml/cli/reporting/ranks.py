@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from otel_ml._text import duration, number
-from otel_ml.cli.contents import Contents
+from otel_ml.cli.contents import WAIT, Contents, own_work
 from otel_ml.cli.reporting import markup, steps, timing
 from otel_ml.cli.reporting.markup import Content, Html, Section, tag
 from otel_ml.cli.reporting.scalars import LOSS
@@ -16,7 +14,6 @@ from otel_ml.cli.reporting.steps import Curve
 from otel_ml.collections import ModeKeys
 from otel_ml.diagnosis.finding import Finding
 
-_WAIT = "wait"
 _MOST_CURVES = 8
 _POINTS = 400
 
@@ -31,7 +28,7 @@ class _Rank(NamedTuple):
 
     @property
     def busy(self) -> float:
-        return self.step - self.phases.get(_WAIT, 0)
+        return self.step - self.phases.get(WAIT, 0)
 
 
 def section(contents: Contents, findings: Sequence[Finding]) -> Section | None:
@@ -52,15 +49,14 @@ def _read(contents: Contents, mode: ModeKeys, worker: str) -> _Rank | None:
     if not len(table.steps):
         return _Rank(worker, int(losses[0][-1]) + 1, 0, {}, None, loss) if loss else None
     phases = {name: float(spent.clip(0).mean()) for name, spent in table.phases.items()}
-    busy = table.durations - np.maximum(table.phases.get(_WAIT, 0), 0)
-    own_work = steps.curve(worker, table.steps, busy.astype(float), _POINTS)
-    return _Rank(worker, len(table.steps), float(table.durations.mean()), phases, own_work, loss)
+    work = steps.curve(worker, table.steps, own_work(table).astype(float), _POINTS)
+    return _Rank(worker, len(table.steps), float(table.durations.mean()), phases, work, loss)
 
 
 def _phases(ranks: list[_Rank]) -> list[str]:
     """Waiting comes last, so that the rank which the others wait for stands out."""
     names = sorted(
-        dict.fromkeys(name for rank in ranks for name in rank.phases), key=lambda name: name == _WAIT
+        dict.fromkeys(name for rank in ranks for name in rank.phases), key=lambda name: name == WAIT
     )
     return timing.largest({name: sum(rank.phases.get(name, 0) for rank in ranks) for name in names})
 
@@ -100,7 +96,7 @@ def _curves(ranks: list[_Rank], mode: ModeKeys, blamed: set[str], findings: Sequ
     unit, size = timing.unit_for(max(rank.step for rank in ranks))
     charts = []
     if work := [rank.own_work.scaled(1 / size) for rank in shown if rank.own_work]:
-        title = "Step time without waiting" if any(_WAIT in rank.phases for rank in ranks) else "Step time"
+        title = "Step time without waiting" if any(WAIT in rank.phases for rank in ranks) else "Step time"
         charts.append(steps.lines(title, work, mode, findings, caption, unit))
     if losses := [rank.loss for rank in shown if rank.loss]:
         charts.append(steps.lines("Loss", losses, mode, findings, caption))

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from otel_ml.cli import thinning
 from otel_ml.cli.bins import Floats
-from otel_ml.cli.reporting import markup, thinning
+from otel_ml.cli.reporting import markup
 from otel_ml.collections import ModeKeys
 from otel_ml.diagnosis.finding import Finding
 from otel_ml.store.table import Ints, Series

@@ -14,7 +14,7 @@ from otel_ml.cli.reporting import markup
 from otel_ml.cli.reporting.histories import NOT_FINITE, History
 from otel_ml.cli.reporting.markup import Html, Section
 from otel_ml.cli.reporting.steps import along
-from otel_ml.cli.reporting.thinning import middles, stretches
+from otel_ml.cli.thinning import middles, stretches
 from otel_ml.collections import CollectionKeys, ModeKeys
 from otel_ml.diagnosis.finding import Finding
 from otel_ml.store.notes import UPDATES

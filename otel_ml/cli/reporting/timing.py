@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from otel_ml._text import counted, duration, percent
+from otel_ml.cli import figures, thinning
 from otel_ml.cli.contents import OTHER, Contents
-from otel_ml.cli.reporting import markup, steps, thinning
+from otel_ml.cli.reporting import markup, steps
 from otel_ml.cli.reporting.markup import Content, Html, Section, tag
 from otel_ml.diagnosis.finding import Finding
-from otel_ml.store.table import FAILED, SKIPPED, StepBlock
+from otel_ml.store.table import StepBlock
 
 _SHADES = ("forward", "data", "backward", "optimizer", "wait", "checkpoint")  # As the script's colours.
-_MISHAPS = {FAILED: "ended in an error", SKIPPED: "skipped the update"}
 _MOST_PHASES = 10
 _FEWEST_POINTS, _MOST_POINTS, _STEPS_PER_POINT = 40, 120, 8
 
@@ -28,7 +28,7 @@ def section(contents: Contents, findings: Sequence[Finding]) -> Section | None:
         parts = [
             _table(table),
             tag("div.grid", _stack(table, findings), _durations(table, findings)),
-            _mishaps(table),
+            _flagged(table),
         ]
         total = duration(table.durations.sum(dtype=float) / 1e9)
         title = f"{counted(len(table.steps), steps.along(mode))}, {total}"
@@ -108,7 +108,6 @@ def _durations(table: StepBlock, findings: Sequence[Finding]) -> Html:
     return steps.lines("Step time", [curve], table.mode, findings, unit=unit)
 
 
-def _mishaps(table: StepBlock) -> Html | None:
-    counts = {what: int(np.count_nonzero(table.flags & flag)) for flag, what in _MISHAPS.items()}
-    said = [f"{counted(count, 'step')} {what}." for what, count in counts.items() if count]
+def _flagged(table: StepBlock) -> Html | None:
+    said = [f"{phrase}." for phrase in figures.flagged(table, "step")]
     return markup.note(" ".join(said)) if said else None

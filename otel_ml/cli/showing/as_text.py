@@ -5,25 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from otel_ml._faults import printable
-from otel_ml._text import counted, duration, number, percent
+from otel_ml._text import duration, number, percent
+from otel_ml.cli import figures, layout
 from otel_ml.cli.bins import Floats
 from otel_ml.cli.contents import OTHER, Contents, natural_order
-from otel_ml.cli.showing import (
-    charts,
-    components,
-    figures,
-    incidents,
-    layout,
-    non_finite,
-    ranks,
-    tensor_tables,
-)
+from otel_ml.cli.showing import charts, components, incidents, non_finite, ranks, tensor_tables
 from otel_ml.collections import ModeKeys
 from otel_ml.store.table import Series
 
 _LONGEST_LIST = 12
 _BAR_WIDTH = 30
 _SPARKLINE_WIDTH = 24
+_SAMPLED = "Tensors were checked for NaN at a sample of their steps (--all checks each)."
 
 Scalars = dict[tuple[str, ModeKeys], Series]
 
@@ -42,7 +35,7 @@ def render(contents: Contents, everything: bool = False) -> str:
         components.section(contents, limit),
         _scalar_table(scalars, limit),
         *tensor_tables.sections(contents, limit),
-        ["Tensors were checked for NaN at a sample of their steps (--all checks each)."] * sampled,
+        layout.paragraph(_SAMPLED, indent="") if sampled else [],
     ]
     if not any(body):
         body = [["Nothing was recorded." if contents.finished else "Nothing is recorded yet."]]
@@ -68,12 +61,11 @@ def _steps(contents: Contents, timings: dict[ModeKeys, figures.Timing]) -> list[
         elif saved := contents.saved_steps(mode):
             span = f"{saved[0]:,} to {saved[-1]:,}" if len(saved) > 1 else f"step {saved[0]:,}"
             rows.append([name, f"{len(saved):,} saved ({span}), not timed"])
-        for count, what in ((timing.failed, "ended in an error"), (timing.skipped, "skipped the update")):
-            if count:
-                notes += layout.paragraph(f"{counted(count, f'{name} step')} {what}")
+        for phrase in figures.flagged(contents.table(mode), f"{name} step"):
+            notes += layout.paragraph(phrase)
     timed = any(timing.duration for timing in timings.values())
     header = ["Steps", "count", "total", "median", "p95", "p99", "slowest"] if timed else ["Steps"]
-    return layout.table(header, rows, ">>>>>>") + notes if rows else []
+    return layout.table(header, rows, ">>>>>>", spare=(4, 3, 5)) + notes if rows else []
 
 
 def _time(mode: ModeKeys, timing: figures.Timing, limit: int | None) -> list[str]:
@@ -87,7 +79,7 @@ def _time(mode: ModeKeys, timing: figures.Timing, limit: int | None) -> list[str
         if name in largest and (time or name != OTHER)
     ]
     header = [f"Where {mode.name.lower()} time went", "total", "per step", "", ""]
-    return layout.table(header, rows, ">>><") + note
+    return layout.table(header, rows, ">>><", spare=(3, 1)) + note
 
 
 def _bar(share: float) -> str:
@@ -119,7 +111,8 @@ def _scalar_table(scalars: Scalars, limit: int | None) -> list[str]:
     ]
     shown, note = layout.cut(sorted(series, key=lambda item: _is_constant(item[1])), limit)
     rows = [[label, *_scalar_cells(values)] for label, values in shown]
-    return layout.table(["Scalars", "first", "", "last", "min", "max"], rows, "><>>>") + note if rows else []
+    header = ["Scalars", "first", "", "last", "min", "max"]
+    return layout.table(header, rows, "><>>>", spare=(4, 3, 1)) + note if rows else []
 
 
 def _is_constant(values: Floats) -> bool:

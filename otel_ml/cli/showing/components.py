@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from otel_ml.cli.contents import Contents
-from otel_ml.cli.showing.layout import INDENT
+from otel_ml.cli.layout import INDENT
 from otel_ml.recording.components import statistics, table
 from otel_ml.store import components
 

@@ -6,29 +6,25 @@ from collections import Counter
 from typing import Any
 
 from otel_ml._text import counted, percent
+from otel_ml.cli import layout
 from otel_ml.cli.contents import Contents
-from otel_ml.cli.showing import layout
+from otel_ml.cli.incidents import ByWorker, by_worker, failures
 from otel_ml.store.incidents import (
-    Incidents,
     describe_dropped,
     describe_failure,
     describe_stall,
     number,
     size,
 )
-from otel_ml.store.layout import host_of
 from otel_ml.store.notes import Note
 
-_WORKERS_NAMED = 3
 _NEARLY_FULL = 0.9
-
-ByWorker = dict[str, Incidents]
 
 
 def sections(contents: Contents, limit: int | None) -> list[list[str]]:
-    found = _gather(contents)
+    found = by_worker(contents)
     lost = describe_dropped(_dropped(found))
-    ends = [(worker, describe_failure(note)) for worker, note in _failures(found).items()]
+    ends = [(worker, describe_failure(note)) for worker, note in failures(found).items()]
     stalls = [(worker, describe_stall(note), found[worker].stalls) for worker, note in _stalls(found).items()]
     named = len(contents.workers) > 1
     return [
@@ -39,32 +35,12 @@ def sections(contents: Contents, limit: int | None) -> list[list[str]]:
 
 
 def as_json(contents: Contents) -> dict[str, Any]:
-    found = _gather(contents)
+    found = by_worker(contents)
     return {
-        "failures": _listed(_failures(found)),
+        "failures": _listed(failures(found)),
         "stalls": _listed(_stalls(found)),
         "dropped": _dropped(found),
     }
-
-
-def _gather(contents: Contents) -> ByWorker:
-    found = {worker: Incidents() for worker in contents.workers}
-    for worker, incidents in found.items():
-        for note in contents.run.notes(worker=worker):
-            incidents.add(note)
-    return found
-
-
-def _failures(found: ByWorker) -> dict[str, Note]:
-    """The first to fail comes first: a launcher stops the others for it."""
-    failed = {worker: each.failure for worker, each in found.items() if each.failure is not None}
-    # That is how a pool or a server ends its idle workers.
-    failed = {w: n for w, n in failed.items() if not (host_of(w) and n.step is None and _by_signal(n))}
-    return dict(sorted(failed.items(), key=lambda item: (_by_signal(item[1]), item[1].time)))
-
-
-def _by_signal(note: Note) -> bool:
-    return note.data.get("cause") == "signal"
 
 
 def _stalls(found: ByWorker) -> dict[str, Note]:
@@ -101,14 +77,9 @@ def _section(title: str, entries: list[tuple[str, str]], named: bool, limit: int
     shown, note = layout.cut(list(workers), limit)
     lines = [title] if entries else []
     for text in shown:
-        lines += layout.paragraph(f"{_some(workers[text])}:") if named else []
+        lines += layout.paragraph(f"{layout.first_few(workers[text])}:") if named else []
         lines += layout.paragraph(text, layout.INDENT * (1 + named))
     return lines + note
-
-
-def _some(workers: list[str]) -> str:
-    more = len(workers) - _WORKERS_NAMED
-    return ", ".join(workers[:_WORKERS_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _among(count: int) -> str:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from otel_ml._text import counted, number
+from otel_ml.cli import layout
 from otel_ml.cli.contents import Contents
-from otel_ml.cli.showing import layout
-from otel_ml.cli.showing.tensor_tables import evenly
+from otel_ml.cli.thinning import evenly
 from otel_ml.collections import CollectionKeys, ModeKeys
 from otel_ml.store.table import Series
 

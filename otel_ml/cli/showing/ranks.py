@@ -7,16 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from otel_ml._faults import printable
 from otel_ml._text import counted, duration
-from otel_ml.cli.contents import Contents
-from otel_ml.cli.showing import layout
+from otel_ml.cli import layout
+from otel_ml.cli.contents import WAIT, Contents, own_work
 from otel_ml.store import fingerprints
 from otel_ml.store.layout import host_of
 
-_WAIT = "wait"
 _AT_EACH_END = 3
-_NAMED = 3
 _WORTH_SAYING = 0.1  # Of a step.
 
 
@@ -45,11 +42,8 @@ def _measure(contents: Contents, worker: str) -> _Rank | None:
     table = contents.table(contents.modes[0], worker)
     if not len(table.steps):
         return None
-    spent = {name: column.clip(0) for name, column in table.phases.items()}
-    phases = {name: float(np.median(column)) / 1e9 for name, column in spent.items()}
-    return _Rank(
-        worker, len(table.steps), float(np.median(table.durations - spent.get(_WAIT, 0))) / 1e9, phases
-    )
+    phases = {name: float(np.median(spent.clip(0))) / 1e9 for name, spent in table.phases.items()}
+    return _Rank(worker, len(table.steps), float(np.median(own_work(table))) / 1e9, phases)
 
 
 def _table(contents: Contents, ranks: list[_Rank], limit: int | None) -> list[str]:
@@ -67,19 +61,19 @@ def _table(contents: Contents, ranks: list[_Rank], limit: int | None) -> list[st
         rows = [*rows[:_AT_EACH_END], middle, *rows[-_AT_EACH_END:]]
         note = [f"{layout.INDENT}the slowest and the fastest (--all lists each)"]
     header = [f"Ranks, per {contents.modes[0].name.lower()} step", "steps", "own work", "waiting", ""]
-    return layout.table(header, rows, ">>><") + note
+    return layout.table(header, rows, ">>><", spare=(0, 3)) + note
 
 
 def _row(rank: _Rank, usual: dict[str, float]) -> list[str]:
-    extra = {name: time - usual[name] for name, time in rank.phases.items() if name != _WAIT}
+    extra = {name: time - usual[name] for name, time in rank.phases.items() if name != WAIT}
     phase = max(extra, key=extra.__getitem__)
     stands_out = extra[phase] > _WORTH_SAYING * sum(rank.phases.values())
     return [
         rank.worker,
         f"{rank.steps:,}",
         duration(rank.own),
-        duration(rank.phases[_WAIT]) if _WAIT in rank.phases else "unknown",
-        printable(f"{duration(extra[phase])} more in {phase:.20}") if stands_out else "",
+        duration(rank.phases[WAIT]) if WAIT in rank.phases else "unknown",
+        f"{duration(extra[phase])} more in {phase:.20}" if stands_out else "",
     ]
 
 
@@ -90,14 +84,10 @@ def _replicas(contents: Contents) -> list[str]:
             equal_at.add(each.step)
         elif each.declared or equal_at:
             since = f"; they were equal at step {max(equal_at):,}" if equal_at else ""
-            where = f"{_some(each.odd)} and the rest, in {_some(each.differing)}"
+            where = f"{layout.first_few(each.odd)} and the rest, in {layout.first_few(each.differing)}"
             return [f"At step {each.step:,} the weights differ between {where}{since}."]
     if not equal_at:
         return []
     return [
         f"Their weights were equal at {counted(len(equal_at), 'step')} compared, up to {max(equal_at):,}."
     ]
-
-
-def _some(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" (and {len(names) - _NAMED:,} more)" if names[_NAMED:] else "")

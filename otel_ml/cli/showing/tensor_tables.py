@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from otel_ml._faults import printable
 from otel_ml._text import number
+from otel_ml.cli import layout
 from otel_ml.cli.contents import Contents
-from otel_ml.cli.showing import charts, layout
+from otel_ml.cli.showing import charts
+from otel_ml.cli.thinning import evenly
 from otel_ml.collections import CollectionKeys, ModeKeys
 from otel_ml.collections.keys import BUILT_IN
 
@@ -48,14 +50,9 @@ def sections(contents: Contents, limit: int | None) -> Iterator[list[str]]:
         has_statistics = any(len(row) == len(header) for row in rows)
         yield [
             printable(title),
-            *layout.table(header if has_statistics else header[:1], rows, ">>><<<"),
+            *layout.table(header if has_statistics else header[:1], rows, ">>><<<", spare=(5, 3, 2, 4)),
             *note,
         ]
-
-
-def evenly(steps: Sequence[int], most: int) -> list[int]:
-    """At most so many, with the first and the last among them."""
-    return [steps[i] for i in np.linspace(0, len(steps) - 1, min(most, len(steps))).round().astype(int)]
 
 
 def _history(contents: Contents, name: str) -> tuple[ModeKeys, list[int]] | None:
@@ -102,7 +99,7 @@ def _cells(contents: Contents, name: str, mode: ModeKeys, steps: list[int]) -> l
         history = (contents.reductions(name, step, mode).get(first) for step in sampled)
         trend = _trend([value for value in history if value is not None])
         parts = [f"{first} {number(reductions[first])} {trend}".rstrip()]
-        return [printable(", ".join(parts + [f"{op} {number(reductions[op])}" for op in others]))]
+        return [", ".join(parts + [f"{op} {number(reductions[op])}" for op in others])]
     shape = contents.shape(name, last, mode)
     return ["unreadable" if shape is None else f"shape {list(shape)}"]
 

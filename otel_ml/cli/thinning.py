@@ -1,9 +1,10 @@
-"""Fewer points for a curve, with none of its spikes lost."""
+"""Fewer steps to read, and fewer points for a curve, with none of its spikes lost."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from otel_ml.store.table import Ints, Series
 
 _TREND_POINTS = 120
 _LEAST_PER_TREND_POINT = 7
+
+
+def evenly(steps: Sequence[int], most: int) -> list[int]:
+    """At most so many, with the first and the last among them."""
+    return [steps[i] for i in np.linspace(0, len(steps) - 1, min(most, len(steps))).round().astype(int)]
 
 
 def stretches(length: int, most: int) -> list[slice]:

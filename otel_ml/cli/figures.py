@@ -1,4 +1,4 @@
-"""The numbers about steps and scalars that the table and the JSON share."""
+"""The numbers about steps and scalars that `show` and `report` share."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from otel_ml._text import counted
 from otel_ml.cli.bins import Floats
 from otel_ml.cli.contents import GLOBAL, Contents
 from otel_ml.collections import ModeKeys
-from otel_ml.store.table import FAILED, SKIPPED
+from otel_ml.store.table import FAILED, SKIPPED, StepBlock
 
 DURATION_KEYS = ("sum", "p50", "p95", "p99", "max")
+
+_FLAGS = {FAILED: "ended in an error", SKIPPED: "skipped the update"}
 
 
 class Timing(NamedTuple):
@@ -21,8 +24,6 @@ class Timing(NamedTuple):
     steps: int
     duration: dict[str, float]
     phases: dict[str, float]
-    failed: int = 0
-    skipped: int = 0
 
 
 def of_mode(contents: Contents, mode: ModeKeys) -> Timing:
@@ -39,9 +40,13 @@ def of_mode(contents: Contents, mode: ModeKeys) -> Timing:
         phases={
             name: float(spent[spent >= 0].sum(dtype=float)) / 1e9 for name, spent in table.phases.items()
         },
-        failed=int(np.count_nonzero(table.flags & FAILED)),
-        skipped=int(np.count_nonzero(table.flags & SKIPPED)),
     )
+
+
+def flagged(table: StepBlock, noun: str) -> list[str]:
+    """Such as `2 steps skipped the update`, where `noun` is what a step is called."""
+    counts = {what: int(np.count_nonzero(table.flags & flag)) for flag, what in _FLAGS.items()}
+    return [f"{counted(count, noun)} {what}" for what, count in counts.items() if count]
 
 
 def of_scalar(values: Floats) -> dict[str, float]:
