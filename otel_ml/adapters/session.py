@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -17,10 +18,10 @@ from otel_ml.adapters.endings import Endings
 from otel_ml.adapters.hints import hints
 from otel_ml.adapters.registry import ADAPTERS, ALIASES, Adapters
 from otel_ml.recording import active
+from otel_ml.recording.components.ledger import Ledger
 from otel_ml.recording.options import Options
 from otel_ml.recording.run import Run
 from otel_ml.recording.signals import postponed
-from otel_ml.settings import SettingError, resolve
 from otel_ml.store import share
 from otel_ml.store.launch import Origin
 
@@ -147,42 +148,11 @@ def init(
     Raises:
         SettingError: A ValueError that names the setting and what it allows.
     """
-    arguments = {
-        "out_dir": out_dir,
-        "run_id": run_id,
-        "collections": collections,
-        "include_regex": include_regex,
-        "save_interval": save_interval,
-        "trace_interval": trace_interval,
-        "hyperparameters": hyperparameters,
-        "config": config,
-        "quiet": quiet,
-        "disabled_adapters": disabled_adapters,
-        "upload_timeout": upload_timeout,
-        "max_series": max_series,
-        "profile_steps": profile_steps,
-        "include_workers": include_workers,
-        "find_origin": find_origin,
-        "max_folder_size": max_folder_size,
-        "stall_timeout": stall_timeout,
-        "rules": rules,
-        "custom_rules": custom_rules,
-        "stop_on": stop_on,
-    }
-    settings = resolve(arguments)
-    options = Options(
-        settings,
-        Origin(settings.run_id, hints),
-        _checked_views(views),
-        _checked("tracer_provider", tracer_provider, "get_tracer", "a TracerProvider"),
-        _checked("meter_provider", meter_provider, "get_meter", "a MeterProvider"),
-        _checked("instrument", instrument, "bit_length", "True or False"),
-    )
-    bare = instrument and all(
-        v is None for v in (*arguments.values(), views, tracer_provider, meter_provider)
-    )
+    given = dict(locals())
+    options = Options.of(given, hints)
+    bare = instrument and all(value is None for key, value in given.items() if key != "instrument")
     with _lock:
-        if _session is not None and (bare or _session._options == options):
+        if _session is not None and (bare or _session._options == options or _is_sandboxed()):
             return _session._join()
         shutdown()
         _faults.forget_warnings()
@@ -194,7 +164,8 @@ def init(
 
 def shutdown() -> None:
     """End the run, as exit does: undo every patch, write and send what is left, and print the summary."""
-    _end(None)
+    if not _is_sandboxed():
+        _end(None)
 
 
 def _end(error: BaseException | None) -> None:
@@ -279,12 +250,20 @@ def get_collections() -> Mapping[str, Collection]:
 def _start(session: Session) -> None:
     global _session
     _session, active.run = session, session._run
+    if _is_sandboxed():
+        session._adapters.start()
+        return
     session._run.recorder.on_waking = session._endings.on_waking
     session._run.recorder.on_failure = shutdown
     share.announce(session._options.origin, session._options.settings.out_dir)
     session._adapters.start()
     session._endings.start()
-    session._adapters.when_imported("multiprocessing", children.invite)
+    session._adapters.when_imported("multiprocessing", partial(children.invite, follow))
+
+
+def switch_on() -> None:
+    """Start from outside the program. Its own `with init():` may then take the run over, and end it."""
+    init()._owner = False
 
 
 def follow(options: Options) -> None:
@@ -292,6 +271,51 @@ def follow(options: Options) -> None:
     session = Session(options)
     session._owner = False
     _start(session)
+
+
+@contextmanager
+def set_aside() -> Iterator[None]:
+    """The run that is under way, if any, sees nothing of the block, and goes on afterwards."""
+    global _session
+    with _lock:
+        outer, _session, active.run = _session, None, None
+        if outer is not None:
+            outer._run.settle_loop()
+            outer._adapters.stop()
+    step, stats = active.step.get(), Ledger.last_stats
+    active.step.set(None)
+    try:
+        yield
+    finally:
+        active.step.set(step)
+        Ledger.last_stats = stats
+        if outer is not None:
+            with _lock:
+                _session, active.run = outer, outer._run
+                outer._adapters.start()
+
+
+@contextmanager
+def sandboxed(options: Options) -> Iterator[Run]:
+    """A run that only the end of the block ends. It has no handler of exit or of a signal."""
+    global _session
+    _faults.forget_warnings()
+    session = Session(options)
+    try:
+        _start(session)
+        session._run.recorder.wake()
+        yield session._run
+    finally:
+        with _lock:
+            _session = active.run = None
+            try:
+                session._adapters.stop()
+            finally:
+                session._run.close()
+
+
+def _is_sandboxed() -> bool:
+    return _session is not None and _session._options.sandbox is not None
 
 
 def _after_fork() -> None:
@@ -311,20 +335,3 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _checked(key: str, value: Any, attribute: str, allowed: str) -> Any:
-    if value is not None and not hasattr(value, attribute):
-        raise SettingError(f"{key} must be {allowed}, not {value!r}")
-    return value
-
-
-def _checked_views(views: Any) -> tuple[View, ...]:
-    if views is None:
-        return ()
-    from opentelemetry.sdk.metrics.view import View
-
-    listed = tuple(views) if isinstance(views, Iterable) else (views,)
-    if not all(isinstance(view, View) for view in listed):
-        raise SettingError(f"views must be a list of opentelemetry.sdk.metrics.view.View, not {views!r}")
-    return listed

@@ -18,13 +18,13 @@ def start(*, asked: bool = False) -> None:
         return
     _tried = True
     try:
-        from otel_ml.adapters.session import init
+        from otel_ml.adapters.session import switch_on
         from otel_ml.settings import SettingError, enabled
 
         try:
             if enabled() or (asked and not os.environ.get("OTEL_ML_ENABLED", "").strip()):
                 switched_on = True
-                init()._owner = False  # So that the program's own `with init():` ends the run.
+                switch_on()
         except SettingError as error:
             # The program's child processes start up the same way, and need not repeat it.
             if os.environ.get(_WARNED) != str(error):

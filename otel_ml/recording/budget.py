@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from otel_ml import _cost
+from otel_ml.telemetry.stamps import now
 
 _MILLISECOND = 1_000_000
 _MAX_INTERVAL = 2**40
@@ -53,11 +55,12 @@ class Allowance:
 
     def __init__(self, burst: int, per_second: float) -> None:
         self._burst, self._per_second = burst, per_second
-        self._left, self._at = float(burst), time.monotonic()
+        self._left, self._at = float(burst), now()
 
     def take(self, wanted: int) -> int:
-        at = time.monotonic()
-        self._left, self._at = min(self._left + (at - self._at) * self._per_second, self._burst), at
+        at = now()
+        earned = max(at - self._at, 0) / 1e9 * self._per_second
+        self._left, self._at = min(self._left + earned, self._burst), at
         granted = min(wanted, int(self._left))
         self._left -= granted
         return granted
@@ -94,12 +97,12 @@ SUMMARY_INTERVAL = 100
 class Budget:
     """Together the shares come to 0.3% of step time, which leaves the rest of 1% to the hot path."""
 
-    def __init__(self) -> None:
-        self.traces = Pace(base=1, share=0.0006, grace=10 * _MILLISECOND, guess=300_000)
-        self.points = Pace(base=1, share=0.0002, grace=4 * _MILLISECOND, guess=30_000)
-        self.summaries = Pace(
-            base=SUMMARY_INTERVAL, share=0.0022, grace=40 * _MILLISECOND, guess=_MILLISECOND
-        )
+    def __init__(self, *, unlimited: bool = False) -> None:
+        """If it is `unlimited`, the grace never runs out, and the machine's load is not looked at."""
+        unit = 10**15 if unlimited else _MILLISECOND
+        self.traces = Pace(base=1, share=0.0006, grace=10 * unit, guess=300_000)
+        self.points = Pace(base=1, share=0.0002, grace=4 * unit, guess=30_000)
+        self.summaries = Pace(base=SUMMARY_INTERVAL, share=0.0022, grace=40 * unit, guess=_MILLISECOND)
         self.failed_steps = Allowance(burst=20, per_second=0.1)
         self.slow_steps = Allowance(burst=10, per_second=0.1)
-        self.own_share = _Contention().own_share
+        self.own_share: Callable[[], float] = (lambda: 1.0) if unlimited else _Contention().own_share

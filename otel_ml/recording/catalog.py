@@ -19,6 +19,8 @@ from otel_ml.collections import (
     SaveConfigMode,
 )
 from otel_ml.collections import CollectionKeys as Keys
+from otel_ml.collections.collection import has_histogram, is_reducible
+from otel_ml.collections.reduction_config import reduction_names
 from otel_ml.recording.lane import CHOSEN, RUN, Lane
 from otel_ml.settings import Settings
 from otel_ml.telemetry import instruments
@@ -223,7 +225,7 @@ class Catalog:
             collection.save_config = copy.deepcopy(self._settings.save_config)
         elif self._settings.save_config is not None:
             collection.save_config.merge_default_save_config(self._settings.save_config)
-        if collection.reducible and collection.reduction_config is None:
+        if is_reducible(collection) and collection.reduction_config is None:
             collection.reduction_config = copy.deepcopy(self._settings.reduction_config)
         self._uses[name] = self._use_of(collection, name)
         if self._is_described(name):
@@ -238,22 +240,28 @@ class Catalog:
 
     def _use_of(self, collection: Collection, key: str) -> Use:
         name, chosen = collection.name, key in self._chosen
-        config: ReductionConfig | None = collection.reduction_config if collection.reducible else None
+        config: ReductionConfig | None = collection.reduction_config if is_reducible(collection) else None
         instrument = instruments.of_collection(collection)
-        measured = collection.reducible and not self._dropped(instrument)
-        filed = chosen or name == Keys.LOSSES or (not self._chosen and (measured or not collection.reducible))
-        whole = not collection.reducible or (chosen and (config is None or config.save_raw_tensor))
+        measured = is_reducible(collection) and not self._dropped(instrument)
+        filed = (
+            chosen or name == Keys.LOSSES or (not self._chosen and (measured or not is_reducible(collection)))
+        )
+        whole = not is_reducible(collection) or (chosen and (config is None or config.save_raw_tensor))
         return Use(
             key=key,
             name=name,
             instrument=instrument,
             schedules={mode.name.lower(): self._schedule_of(key, mode, filed) for mode in ModeKeys},
             measured=measured,
-            histogram=measured and collection.histogrammed,
+            histogram=measured and has_histogram(collection),
             filed=filed,
             raw=filed and whole,
             shape=filed and (config is None or config.save_shape),
-            reductions=config.names if config else FROM_SUMMARY if collection.reducible else (),
+            reductions=reduction_names(config)
+            if config
+            else FROM_SUMMARY
+            if is_reducible(collection)
+            else (),
             from_summary=config is None,
         )
 

@@ -49,12 +49,19 @@ class Pipeline:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, options = recorder, recorder.options
         self._settings, self._identity = settings, identity = options.settings, options.origin.settle()
-        self._epoch = time.time_ns() - now()
+        self._sandbox = sandbox = options.sandbox
+        self._epoch = 0 if sandbox else time.time_ns() - now()
         views = Views(options.views)
-        self.budget = Budget()
+        self.budget = Budget(unlimited=sandbox is not None)
         providers: Any = {"traces": options.tracer_provider, "metrics": options.meter_provider}
         self.destinations = Destinations(
-            identity, self._epoch, views, providers, settings.max_series, recorder
+            identity,
+            self._epoch,
+            views,
+            providers,
+            settings.max_series,
+            recorder,
+            sandbox.channels if sandbox else None,
         )
         self.catalog = Catalog(settings, dropped=lambda instrument: not views.streams(instrument))
         if options.views and self.destinations.shares_metrics:
@@ -69,7 +76,7 @@ class Pipeline:
         self._tally = Tally()
         self.diagnosing = Diagnosing(recorder, self, identity.worker)
         self._hyperparameters: Mapping[str, Any] = {}
-        self._vitals = Vitals()
+        self._vitals = None if sandbox else Vitals()
         self._exemplars = variables.text("OTEL_METRICS_EXEMPLAR_FILTER").lower() != "always_off"
         self._recorded = False
 
@@ -151,12 +158,13 @@ class Pipeline:
                 self.diagnosing.close(summarised=self._identity.first and not self._settings.quiet)
                 self._send(None)
         finally:
-            self._vitals.close()
+            if self._vitals is not None:
+                self._vitals.close()
             self.destinations.close()
         if self.folder is not None:
             self.folder.close(self.dropped)
         speaks = self._identity.first or server_master() is not None  # Its master may know nothing of us.
-        if self._recorded and speaks and not self._settings.quiet:
+        if self._recorded and speaks and self._vitals is not None and not self._settings.quiet:
             outcome = Outcome(self.ended_on, *self.destinations.deliveries(), self.dropped())
             outcome = outcome._replace(incidents=self.incidents.lines(), cost=self._vitals.cost())
             outcome = outcome._replace(components=self._recorder.components.final_stats())
@@ -180,6 +188,8 @@ class Pipeline:
         steps = [each for each in batch if not isinstance(each, Afterthought)] if afterthoughts else batch
         rows = [each if isinstance(each, bytes) else pack(each) for each in steps] if notable else steps
         block = tabulate(mode, cast(Sequence[bytes], rows), notable, self._epoch)
+        if self._sandbox is not None:
+            self._sandbox.take_steps(block)
 
         steps = self.diagnosing.examine(block, steps, notable, notes)
 
@@ -242,6 +252,8 @@ class Pipeline:
             measuring.measure_tensors(meter, step.mode, due)
             meter.stamp(step.end + self._epoch)
         if summarised:
+            if self._sandbox is not None:
+                self._sandbox.take_tensors(step, due)
             if self.folder is not None:
                 self.folder.file(step, step.end + self._epoch, due, pace.charge)
             step.readings = {}  # The latest step is kept around, and its raw tensors must not be.
@@ -257,13 +269,15 @@ class Pipeline:
 
     def _send(self, activity: Activity | None) -> None:
         """With no `activity`, for the last time."""
+        vitals = self._vitals
 
         def measure(meters: list[Meter]) -> None:
-            if meters:
+            if meters and vitals is not None:
                 accelerators = [each for read in self._recorder.accelerators for each in read()]
-                self._vitals.measure(meters, activity, accelerators, self.dropped())
+                vitals.measure(meters, activity, accelerators, self.dropped())
 
-        self._vitals.count_pauses(self.destinations.meters)
+        if vitals is not None:
+            vitals.count_pauses(self.destinations.meters)
         self.destinations.send(measure, everything=activity is None)
 
 

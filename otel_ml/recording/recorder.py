@@ -38,6 +38,7 @@ Found = tuple[str, Any, tuple["Use", ...]]
 BATCH = 4096
 TICK_SECONDS = 4.0  # How long a finished step can stay unwritten.
 UNDECIDED_SECONDS = 0.25  # And before that, one that is undecided. Most are decided much sooner.
+_RAW_NANOSECONDS = 50_000_000  # How long raw tensors may pile up.
 MAX_WAITING = 256  # Steps that an accelerator may lag behind before we wait for it.
 
 
@@ -94,7 +95,7 @@ class Recorder:
         self._waiting: deque[Step] = deque()
         self._notes: deque[Note] = deque(maxlen=BATCH)
         self.lock = threading.RLock()
-        self._drained = 0.0
+        self._drained = 0
         self._stopped = threading.Event()
         self._ticker: threading.Thread | None = None
 
@@ -235,9 +236,11 @@ class Recorder:
             with _cost.measured():
                 self.drain()
                 pace.charge(max(time.thread_time_ns() - started - (pace.spent - spent), 0))
-        elif len(lane.finished) >= BATCH or (step.readings and time.monotonic() - self._drained > 0.05):
-            self.drain()  # Raw tensors must not pile up.
-        elif self.halt.armed and self.halt.is_urgent(step):
+        elif (
+            len(lane.finished) >= BATCH
+            or (step.readings and now() - self._drained > _RAW_NANOSECONDS)
+            or (self.halt.armed and self.halt.is_urgent(step))
+        ):
             self.drain()
 
     def drain(self) -> None:
@@ -253,7 +256,7 @@ class Recorder:
                     self.pipeline.process(batches, notes, self.hyperparameters)
                 except Exception as error:
                     contain(error, "processing steps")
-            self._drained = time.monotonic()
+            self._drained = now()
 
     def look_for_providers(self) -> None:
         with self.lock:
@@ -351,6 +354,8 @@ class Recorder:
         self._pipeline = pipeline
         for mode, number in self._resumed.items():
             self.skip_to(mode, number)
+        if self.options.sandbox is not None:
+            return pipeline
         self.look_for_providers()
         ticker = Background("otel-ml ticker", self._tick, pipeline)
         with suppress(RuntimeError):  # No thread can start while the interpreter exits.

@@ -64,13 +64,16 @@ class Destinations:
         providers: dict[Signal, Any],
         max_series: int,
         feeder: Feeder,
+        channels: Sequence[Channel] | None = None,
     ) -> None:
+        """With `channels`, there is no other destination."""
+        self._sealed = channels is not None
         self._identity, self.epoch, self._views = identity, epoch, views
         self._max_series, self._feeder = max_series, feeder
-        providers = {signal: providers[signal] or application.global_provider(signal) for signal in SIGNALS}
-        self._resource = resource.of_process(identity, private.resource_of(providers["metrics"]))
+        providers = {s: providers[s] or application.global_provider(s) for s in SIGNALS if not self._sealed}
+        self._resource = resource.of_process(identity, private.resource_of(providers.get("metrics")))
         self._unclaimed: RunWriter | None = None
-        self._channels: list[Channel] = []
+        self._channels = list(channels or ())
         self._retired: list[Channel] = []
         self._collected = _Collect()
         for name, problem in limits.problems().items():
@@ -131,7 +134,7 @@ class Destinations:
     def look_for_providers(self) -> bool:
         """The application may set its providers late. They take over from the stock exporters."""
         known = len(self._application)
-        for signal in SIGNALS:
+        for signal in () if self._sealed else SIGNALS:
             if signal not in self._application and (provider := application.global_provider(signal)):
                 if signal == "traces":
                     self._retired += [channel for channel in self._of(signal) if channel.name]
