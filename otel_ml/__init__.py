@@ -6,6 +6,7 @@ Each name is imported when it is first used, so importing this package costs not
 TYPE_CHECKING = False  # Type checkers know this name, and importing `typing` would take milliseconds.
 if TYPE_CHECKING:
     from otel_ml._version import __version__ as __version__
+    from otel_ml.adapters.public import Adapter as Adapter
     from otel_ml.adapters.session import *  # noqa: F403
     from otel_ml.collections import *  # noqa: F403
     from otel_ml.diagnosis.rule import Rule as Rule
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from otel_ml.settings import SettingError as SettingError
     from otel_ml.store.errors import *  # noqa: F403
     from otel_ml.store.files import *  # noqa: F403
+    from otel_ml.store.run import Run as Run
+    from otel_ml.store.run import StepState as StepState
     from otel_ml.store.run import create_trial as create_trial
     from otel_ml.store.run import open_run as open_run
     from otel_ml.tensors import Summary as Summary
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "_version": "__version__",
     "adapters.session": "init shutdown watch callback get_collections",
+    "adapters.public": "Adapter",
     "recording.api": "step phase save_scalar save_tensor",
     "recording.iterating": "steps",
     "recording.numbering": "set_step",
@@ -43,7 +47,7 @@ _EXPORTS = {
         DEFAULT_TF_COLLECTIONS DEFAULT_XGBOOST_COLLECTIONS
         DEFAULT_COLLECTIONS_FILE_NAME get_path_to_collections get_worker_name_from_collection_file
     """,
-    "store.run": "open_run create_trial",
+    "store.run": "open_run create_trial Run StepState",
     "store.files": "FileReader get_collection_files is_s3 list_s3_objects load_collections",
     "store.errors": """
         RunError TensorUnavailable TensorUnavailableForStep StepUnavailable StepNotYetAvailable NoMoreData
@@ -56,10 +60,12 @@ if not TYPE_CHECKING:
     __all__ = [name for name in _MODULE_OF if name != "__version__"]
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULE_OF:
+        if name not in _MODULE_OF and name != "testing":
             raise AttributeError(f"module 'otel_ml' has no attribute {name!r}")
         from importlib import import_module  # It brings `warnings`, and would double this package's cost.
 
+        if name == "testing":
+            return import_module("otel_ml.testing")
         value = globals()[name] = getattr(import_module(f"otel_ml.{_MODULE_OF[name]}"), name)
         return value
 

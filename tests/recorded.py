@@ -109,7 +109,8 @@ def python(code, cwd, *arguments, check=True, **variables):
     """Run a script in a new interpreter, with these variables."""
     script = Path(cwd) / "script.py"
     script.write_text(textwrap.dedent(code))
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **{k: str(v) for k, v in variables.items()}}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, **{k: str(v) for k, v in variables.items()}}
     command = [sys.executable, script, *arguments]
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300)
     assert not check or (result.returncode == 0 and "Traceback" not in result.stderr), result.stderr

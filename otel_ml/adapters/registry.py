@@ -10,6 +10,7 @@ from typing import NamedTuple
 from otel_ml._faults import contain, warn_once
 from otel_ml.adapters import base
 from otel_ml.adapters.imports import ImportWatcher
+from otel_ml.adapters.plugins import Plugin, PluginWatcher, installed
 from otel_ml.recording.run import Run
 from otel_ml.settings import Settings
 
@@ -61,7 +62,16 @@ ALIASES = {
 
 def is_disabled(name: str, settings: Settings) -> bool:
     disabled = {ALIASES.get(each, each) for each in settings.disabled_adapters}
-    return name in disabled or (name in ADAPTERS and ADAPTERS[name].part_of in disabled)
+    return name.lower() in disabled or (name in ADAPTERS and ADAPTERS[name].part_of in disabled)
+
+
+def clash(plugin: Plugin) -> str | None:
+    """Why its name is not its own, if that is so."""
+    name = plugin.name
+    if name in ADAPTERS or name in ALIASES or any(name in entry.modules for entry in ADAPTERS.values()):
+        return "otel-ml has an adapter of that name"
+    first = next((each for each in installed() if each.name == name), plugin)
+    return None if first == plugin else f"the package {first.distribution} has an adapter of that name"
 
 
 class Adapters:
@@ -69,6 +79,7 @@ class Adapters:
         self._run = run
         self._adapters: list[base.Adapter] = []
         self._watcher = ImportWatcher()
+        self._plugins: PluginWatcher | None = None
 
     def start(self) -> None:
         options = self._run.recorder.options
@@ -76,6 +87,9 @@ class Adapters:
             instrument = options.instrument and not is_disabled(name, options.settings)
             for module in entry.modules:
                 self._watcher.when_imported(module, partial(self._add, entry, module, instrument))
+        if options.instrument:
+            self._plugins = PluginWatcher(self._add_plugin)
+            self._plugins.start()
 
     def when_imported(self, module: str, callback: Callable[[], None]) -> None:
         """Now, or once the program imports it, unless `stop` comes first."""
@@ -92,6 +106,8 @@ class Adapters:
 
     def stop(self) -> None:
         self._watcher.stop()
+        if self._plugins is not None:
+            self._plugins.stop()
         self._adapters.sort(key=lambda adapter: adapter.patches_late)
         while self._adapters:
             adapter = self._adapters.pop()
@@ -113,6 +129,18 @@ class Adapters:
             if adapter is not None:
                 adapter.uninstrument()
             contain(error, f"instrumenting {module}")
+
+    def _add_plugin(self, plugin: Plugin) -> None:
+        if is_disabled(plugin.name, self._run.recorder.options.settings):
+            return
+        if (reason := clash(plugin)) is not None:
+            whose = f"the adapter {plugin.name} of the package {plugin.distribution}"
+            warn_once(plugin, f"{whose} is not used: {reason}")
+            return
+        from otel_ml.adapters.public import Host
+
+        self._adapters.append(host := Host(self._run, plugin))
+        host.instrument()
 
     def _add_profiler(self, entry: Entry, adapter: base.Adapter) -> None:
         profiler = import_module(f"otel_ml.adapters.{entry.package}.profiler").Profiler(adapter)
