@@ -1,8 +1,19 @@
 """Every example runs, and does what it says."""
 
+import ast
+import re
+
 import pytest
 
+from tests.docs.pages import PAGES
 from tests.recorded import ROOT, Recorded, python
+
+# The functions that run an example, and where its name is in their first argument.
+RUNNERS = {
+    "run_example": r"^'(\w+)'$",
+    "python": r"^\(ROOT / 'examples' / '(\w+)\.py'\)\.read_text\(",
+    "serving": r"^uvicorn\('(serve_\w+):app'",
+}
 
 
 def run_example(name, folder, **variables):
@@ -12,11 +23,43 @@ def run_example(name, folder, **variables):
     return result.stdout.splitlines(), Recorded(folder / "run")
 
 
-def test_every_example_has_a_test():
-    """A framework's example is tested beside its adapter."""
-    others = "".join(path.read_text() for path in (ROOT / "tests").glob("*/**/test_*.py"))
-    names = [path.stem for path in (ROOT / "examples").glob("*.py")]
-    assert not [name for name in names if f"test_{name}" not in globals() and name not in others]
+def examples_run_in(source):
+    """Those that a test of this module, not marked to be skipped, gives to something that runs them."""
+    for test in ast.parse(source).body:
+        if not isinstance(test, ast.FunctionDef) or not test.name.startswith("test_"):
+            continue
+        if any(re.search(r"skip\b|xfail", ast.unparse(mark)) for mark in test.decorator_list):
+            continue
+        nodes = list(ast.walk(test))
+        values = {ast.unparse(each.targets[0]): each.value for each in nodes if isinstance(each, ast.Assign)}
+        for call in (each for each in nodes if isinstance(each, ast.Call) and each.args):
+            if pattern := RUNNERS.get(ast.unparse(call.func)):
+                given = values.get(ast.unparse(call.args[0]), call.args[0])
+                yield from re.findall(pattern, ast.unparse(given))
+
+
+def test_every_example_is_run():
+    """A framework's example is run beside its adapter's tests, and some by the pages that show them."""
+    sources = [path.read_text("utf-8") for path in (ROOT / "tests").rglob("test_*.py")]
+    run = {name for source in sources for name in examples_run_in(source)}
+    blocks = [block for page in PAGES for block in page.blocks if (block.language, block.marks) == ("sh", ())]
+    run.update(name for block in blocks for name in re.findall(r" examples/(\w+)\.py", block.text))
+    assert {path.stem for path in (ROOT / "examples").glob("*.py")} == run
+
+
+@pytest.mark.parametrize(
+    ("source", "run"),
+    [
+        ("def test(): pass\ndef test_it(): run_example('a', folder)", ["a"]),
+        ("def test_it():\n code = (ROOT / 'examples' / 'a.py').read_text()\n python(code)", ["a"]),
+        ("def test_it():\n code = (ROOT / 'examples' / 'a.py').read_text()\n python('pass')", []),
+        ("def test_a(): pass  # run_example('a', folder)", []),
+        ("def unused(): run_example('a', folder)", []),
+        ("@pytest.mark.skip\ndef test_it(): run_example('a', folder)", []),
+    ],
+)
+def test_naming_an_example_is_not_running_it(source, run):
+    assert list(examples_run_in(source)) == run
 
 
 def test_digits(tmp_path):
