@@ -25,6 +25,7 @@ _COMMANDS = {
     "replay": replay,
     "doctor": doctor,
 }
+_OWN_FLAGS = ("-h", "--help", "--version")
 _INTERRUPTED = 130
 
 
@@ -67,7 +68,7 @@ def _dispatch(words: Sequence[str]) -> int:
         terminal.aside(parser.format_help().rstrip())
         return BAD_INPUT
     try:
-        if words[0] not in _COMMANDS and not words[0].startswith("-"):
+        if words[0] not in (*_COMMANDS, *_OWN_FLAGS):
             parser.error(_about_unknown(words[0]))
         arguments = parser.parse_args(words)
     except SystemExit as stop:
@@ -78,8 +79,10 @@ def _dispatch(words: Sequence[str]) -> int:
 def _about_unknown(word: str) -> str:
     if word.endswith(".py"):
         return f"to record a script, use: otel-ml run {word}"
-    hint = suggestion(word, _COMMANDS) or f"; the commands are {', '.join(_COMMANDS)}"
-    return f"there is no command {word!r}{hint}"
+    hint = suggestion(word, (*_COMMANDS, *_OWN_FLAGS))
+    if word.startswith("-"):
+        return f"there is no option {word}{hint}" if hint else f"give a command first, and {word} after it"
+    return f"there is no command {word!r}" + (hint or f"; the commands are {', '.join(_COMMANDS)}")
 
 
 def _reason(error: Exception) -> str:

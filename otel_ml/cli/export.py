@@ -34,7 +34,10 @@ def register(subparsers: Any) -> None:
     add_run_arguments(parser)
     parser.add_argument("--to", required=True, type=str.lower, choices=_FORMATS, help="the format")
     parser.add_argument(
-        "-o", "--out", metavar="PATH", help="a folder, or for perfetto a file (default: named after DIR)"
+        "-o",
+        "--out",
+        metavar="PATH",
+        help="a folder; for perfetto a file, or - for stdout (default: named after DIR)",
     )
 
 

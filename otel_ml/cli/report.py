@@ -27,7 +27,9 @@ def register(subparsers: Any) -> None:
         status="0 whatever the verdict, or 2 for bad input.",
     )
     add_run_arguments(parser)
-    parser.add_argument("-o", "--out", metavar="PATH", help="the file to write (default: named after DIR)")
+    parser.add_argument(
+        "-o", "--out", metavar="PATH", help="a file, or - for stdout (default: named after DIR)"
+    )
     add_rule_arguments(parser)
 
 

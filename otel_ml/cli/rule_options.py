@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from dataclasses import replace
 
-from otel_ml.settings import Settings, resolve, rules
+from otel_ml.settings import SettingError, Settings, resolve, rules
 from otel_ml.settings.given import Given
 
 _VARIABLES = ("OTEL_ML_RULES", "OTEL_ML_CUSTOM_RULES", "OTEL_ML_CONFIG")
@@ -28,7 +29,10 @@ def add_rule_arguments(parser: argparse.ArgumentParser) -> None:
 def rule_settings(arguments: argparse.Namespace) -> Settings:
     """Only diagnosis's: another variable that is wrong is no reason to refuse a check."""
     environ = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-    settings = resolve({"config": arguments.config}, environ)
+    try:
+        settings = resolve({"config": arguments.config}, environ)
+    except SettingError as error:
+        raise SettingError(re.sub(r"^config\b(?= must)", "--config", str(error))) from None
     choices = [each for text in arguments.rules for each in rules.choices(Given("--rules", text))]
     custom = tuple(Given("--custom-rules", each) for each in arguments.custom_rules)
     return replace(

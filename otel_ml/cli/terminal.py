@@ -13,7 +13,7 @@ import os
 import shutil
 import sys
 from collections.abc import Mapping
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
 from otel_ml._faults import printable
 
@@ -49,6 +49,11 @@ def say(text: str, stream: TextIO | None = None) -> bool:
 def say_json(document: Mapping[str, Any]) -> None:
     """Strict JSON, in ASCII. A number that is not finite becomes a string."""
     say(json.dumps(_strict(document), indent=2, allow_nan=False))
+
+
+def binary_output() -> IO[bytes]:
+    """Stdout, with a buffer of its own, so that a closed pipe leaves nothing to flush at exit."""
+    return open(os.devnull if sys.stdout is None else os.dup(sys.stdout.fileno()), "wb")
 
 
 def aside(text: str) -> None:

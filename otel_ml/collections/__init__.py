@@ -21,12 +21,10 @@ from otel_ml.collections.manager import (
     get_worker_name_from_collection_file,
 )
 from otel_ml.collections.mode_keys import ModeKeys, as_mode, modes
-from otel_ml.collections.reduction_config import ALLOWED_NORMS, ALLOWED_REDUCTIONS, ReductionConfig
+from otel_ml.collections.reduction_config import ReductionConfig
 from otel_ml.collections.save_config import SaveConfig, SaveConfigMode
 
 __all__ = [
-    "ALLOWED_NORMS",
-    "ALLOWED_REDUCTIONS",
     "DEFAULT_COLLECTIONS_FILE_NAME",
     "DEFAULT_MXNET_COLLECTIONS",
     "DEFAULT_PYTORCH_COLLECTIONS",

@@ -139,16 +139,6 @@ class Collection:
     def save_config(self, value: SaveConfig | Mapping[Any, SaveConfigMode] | None) -> None:
         self._save_config = None if value is None else SaveConfig.parse(value)
 
-    @property
-    def reducible(self) -> bool:
-        """False for collections of scalars, which are saved whole whatever their `reduction_config` says."""
-        return self.name not in NON_REDUCTION_COLLECTIONS
-
-    @property
-    def histogrammed(self) -> bool:
-        """`save_histogram`, except for collections of scalars, which never have histograms."""
-        return self.save_histogram and self.name not in NON_HISTOGRAM_COLLECTIONS
-
     def include(self, t: str | Iterable[str]) -> None:
         """Add a regex, or a list of them."""
         self._include_regex += checked_regexes(t)

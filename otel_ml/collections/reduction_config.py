@@ -76,12 +76,6 @@ class ReductionConfig:
         self.save_raw_tensor = save_raw_tensor
         self.save_shape = save_shape
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        """Every reduction and norm as records spell it: `min`, `l2`, `abs_mean`, `abs_l1`."""
-        absolute = (f"abs_{name}" for name in (*self.abs_reductions, *self.abs_norms))
-        return (*self.reductions, *self.norms, *absolute)
-
     def to_json_dict(self) -> dict[str, Any]:
         spelled = (f"{name}_norm" if name.endswith(ALLOWED_NORMS) else name for name in reduction_names(self))
         return {

@@ -157,9 +157,6 @@ class SaveConfig:
             if self.for_mode(mode) is None and default is not None:
                 self.set_save_config(mode, default._copy())
 
-    def inheriting(self, parent: SaveConfig | None) -> SaveConfig:
-        return inherit(self, parent)
-
     def to_json_dict(self) -> dict[str, Any]:
         schedules = {mode.name: self.for_mode(mode) for mode in ModeKeys}
         return {name: schedule.to_json_dict() if schedule else None for name, schedule in schedules.items()}

@@ -8,6 +8,7 @@ import re
 # reader would misread: that one passes over the files, keys, kinds and flags that it does not know.
 VERSION = 1
 
+DEFAULT_PARENT = "otel-ml-runs"  # Of the runs that were given no folder, in the working directory.
 ATTEMPTS = "attempts"
 COLLECTIONS = "collections/000000000"
 INDEX = "index"

@@ -1,6 +1,6 @@
 """Notes: small facts about a run that are neither a step's times nor a tensor's summary.
 
-A reader skips the kinds and keys that it does not know. The kinds, and the keys of their `data`:
+A reader skips the kinds and keys that it does not know. Above each kind are the keys of its `data`.
 """
 
 from __future__ import annotations

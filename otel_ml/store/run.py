@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 from otel_ml.collections import Collection, CollectionKeys, ModeKeys, as_mode
 from otel_ml.store import attempts, dataframes, scalars, table
 from otel_ml.store.errors import NoMoreData, StepUnavailable, TensorUnavailable
-from otel_ml.store.finding import find_attempt
-from otel_ml.store.folder import open_folder
+from otel_ml.store.locating import find_attempt, open_root
 from otel_ml.store.notes import Note, NoteCursor
 from otel_ml.store.stored_attempt import Attempt
 from otel_ml.store.tensor import GLOBAL, Mode, Tensor
@@ -70,7 +69,7 @@ class Run:
         name: str | None = None,
         range_steps: tuple[int | None, int | None] = (None, None),
     ) -> None:
-        self._root = open_folder(path)
+        self._root = open_root(path)
         self.attempt = find_attempt(self._root, attempt)
         self._stored = Attempt(attempts.folder_of(self._root, self.attempt), range_steps)
         self.path = self._stored.source.folder.path

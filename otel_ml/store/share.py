@@ -7,11 +7,10 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from otel_ml.store.launch import Identity, Origin
+from otel_ml.store.layout import DEFAULT_PARENT
 
 if TYPE_CHECKING:
     from otel_ml.store.writer import RunWriter
-
-DEFAULT_PARENT = "otel-ml-runs"
 
 
 class Share:

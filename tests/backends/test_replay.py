@@ -7,10 +7,12 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
 import otel_ml
+from otel_ml.store import layout, table
 from otel_ml_exporters import CollectionMetricExporter
 from tests.backends import servers
 from tests.backends.servers import eventually
 from tests.recorded import ROOT, Recorded, python
+from tests.store.samples import block
 from tests.tools import free_ports
 
 SMDEBUG_RUNS = sorted(path for path in (ROOT / "tests/data/smdebug/runs").iterdir() if path.is_dir())
@@ -39,16 +41,16 @@ def test_yesterdays_run_arrives_with_its_own_times(backends, cli, stored, run_id
     for _ in range(2):  # A second time changes nothing.
         status, out, err = cli("replay", stored.folder, "--endpoint", getattr(backends, protocol))
         assert status == 0 and "Sent 54 spans" in out and not err
-    table = stored.run.step_table()
+    steps = stored.run.step_table()
     (spans,) = eventually(lambda: backends.jaeger.find(run_id, '{"ml.step": "3"}'))
     assert [span["operationName"] for span in spans] == ["train step", "data", "forward"]
-    assert (spans[0]["startTime"], spans[0]["ml.loss"]) == (table.starts[3] // 1000, "Infinity")
+    assert (spans[0]["startTime"], spans[0]["ml.loss"]) == (steps.starts[3] // 1000, "Infinity")
 
-    run, then = f'{{ml_run_id="{run_id}"}}', table.starts[-1] / 1e9 + 30
+    run, then = f'{{ml_run_id="{run_id}"}}', steps.starts[-1] / 1e9 + 30
     eventually(lambda: backends.prometheus.value(f"ml_step_duration_seconds_count{run}", then) == 18)
     times, losses = zip(*backends.prometheus.curve(f"ml_loss{run}", "2d"), strict=True)
     assert list(losses) == stored.values("loss")
-    assert times == pytest.approx((table.starts + table.durations) / 1e9, abs=0.02, rel=0)
+    assert times == pytest.approx((steps.starts + steps.durations) / 1e9, abs=0.02, rel=0)
     median = backends.prometheus.value(f"histogram_quantile(0.5, ml_tensor_weights{run})", then)
     assert median == pytest.approx(-1, rel=0.09)
 
@@ -106,6 +108,24 @@ def test_a_damaged_line_costs_only_itself(receiver, cli, stored, warnings_said):
     assert len(receiver.spans) == 54 and "damaged" in warnings_said()[0]
     sent = [np.float64(point["asDouble"]) for point in receiver.points("ml.loss")]
     assert sent == stored.values("loss")
+
+
+@pytest.mark.parametrize("has_spans", [True, False])
+def test_the_steps_that_a_killed_process_held_are_sent_too(receiver, cli, stored, has_spans):
+    held = block([17, 18, 19])
+    held.scalars["loss"][1][-1] = np.nan
+    (stored.folder / layout.undecided_file("worker_0")).write_bytes(table.encode(held))
+    for path in () if has_spans else stored.folder.glob("otel/**/spans*.jsonl"):
+        path.unlink()
+    for _ in range(2):
+        assert cli("replay", stored.folder, "--endpoint", receiver.endpoint).status == 0
+    once, again = np.array_split(receiver.spans, 2)
+    assert list(once) == list(again) and len(once) == 54 * has_spans + 2
+    assert [span["name"] for span in once[-2:]] == ["train step"] * 2
+    assert [(span["ml.step"], span["ml.loss"]) for span in once[-2:]] == [
+        (18, 1 / 19),
+        (19, "NaN"),
+    ]
 
 
 def test_bad_input_exits_2(cli, stored, warnings_said):

@@ -229,3 +229,13 @@ def test_bad_paths_are_refused_in_one_line(cli, training_run):
         status, _, err = cli("report", *arguments)
         assert (status, err.count("\n")) == (2, 1)
         assert cause in err
+
+
+def test_a_pool_that_dismisses_an_idle_worker_is_no_mishap(written, tmp_path):
+    first, child = writer(tmp_path / "run"), writer(tmp_path / "run", worker="worker_0-12")
+    first.append_steps(block(modes.TRAIN, [10] * 200, scalars={"loss": LOSS}))
+    child.append_notes([Note(FAILURE, None, None, EPOCH, {"cause": "signal", "error": "SIGTERM"})])
+    child.close()
+    first.close()
+    text = written(tmp_path / "run").text
+    assert "No problem found" in text and "SIGTERM" not in text

@@ -102,6 +102,28 @@ def test_a_foreign_folder_or_a_file(tmp_path, name):
     assert isinstance(caught.value, errors.RunError)
 
 
+@pytest.mark.parametrize(
+    ("path", "said"),
+    [
+        ("otel-ml-runs/first/otel", "lies in one: .*first$"),
+        ("otel-ml-runs/first/otel/workers/worker_0/steps-000000.bin", "lies in one: .*first$"),
+        (".", "the newest run below it is .*first$"),
+        ("first", "did you mean otel-ml-runs.first"),
+        ("notes.txt", "but a file"),
+        ("empty", "it is empty"),
+        ("", "path is empty"),
+        ("gs://bucket/first", "at gs://bucket/first: only a folder on disk or at s3://"),
+    ],
+)
+def test_a_near_miss_says_what_is_there(tmp_path, monkeypatch, path, said):
+    monkeypatch.chdir(tmp_path)
+    write_run("otel-ml-runs/first")
+    Path("notes.txt").touch()
+    Path("empty").mkdir()
+    with pytest.raises(errors.RunError, match=said):
+        open_run(path)
+
+
 def test_a_folder_of_runs_names_the_newest(tmp_path):
     shutil.copytree(DATA / "runs/torch_unfinished", tmp_path / "z")
     os.utime(tmp_path / "z", (0, 0))

@@ -87,7 +87,7 @@ def _steps(steps: Steps) -> list[str]:
         [f"Mean {step.mode} step", "A", "B", "change", ""],
         [*rows, _row("whole step", step)],
         ">>><",
-        spare=(2, 0, 1),
+        spare=(2,),
     )
     if set(steps.workers) != {"worker_0"}:
         lines += layout.paragraph("Of the busiest workers: {} in A, {} in B.".format(*steps.workers))
@@ -114,9 +114,7 @@ def _components(changes: list[Change], most: int | None) -> list[str]:
     telling, note = layout.cut(sorted(changes, key=lambda change: -abs(change.share)), most)
     rows = [_row(label(change), change) for change in changes if change in telling]
     return (
-        layout.table(["Mean call", "A", "B", "change", ""], rows, ">>><", spare=(2, 0, 1)) + note
-        if rows
-        else []
+        layout.table(["Mean call", "A", "B", "change", ""], rows, ">>><", spare=(2,)) + note if rows else []
     )
 
 

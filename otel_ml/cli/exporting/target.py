@@ -8,8 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from otel_ml.cli import terminal
 from otel_ml.settings import SettingError
 from otel_ml.store.folder import is_s3
+
+_STDOUT = "-"
 
 
 class Target:
@@ -17,14 +20,20 @@ class Target:
         if "://" in path:
             raise SettingError(f"--out must be a local path, not {path!r}")
         self.path = os.path.expanduser(path)
-        self.is_stream = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+        is_device = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+        self.is_stream = path == _STDOUT or is_device
         self._root = _real(self.path)
         self._run = None if is_s3(run_folder)[0] else _real(os.path.expanduser(run_folder))
-        self._keep_out_of_the_run(self._root)
+        if not self.is_stream:
+            self._keep_out_of_the_run(self._root)
 
     @contextmanager
     def single_file(self, default_name: str) -> Iterator[IO[bytes]]:
         """The target itself, or if that is a folder, a file in it."""
+        if self.path == _STDOUT:
+            with terminal.binary_output() as output:
+                yield output
+            return
         if self._root.is_dir() or self.path.endswith(("/", os.sep)):
             self.path, self._root = os.path.join(self.path, default_name), self._root / default_name
         with open(self.path, "wb") if self.is_stream else self._replacing(self._root) as file:
@@ -33,7 +42,7 @@ class Target:
     @contextmanager
     def file(self, *parts: str) -> Iterator[IO[bytes]]:
         """A file below the target, which is a folder."""
-        if os.path.exists(self.path) and not self._root.is_dir():
+        if self.is_stream or (os.path.exists(self.path) and not self._root.is_dir()):
             raise SettingError(f"--out must be a folder for this format, and {self.path} is a file")
         folder = _real(self._root.joinpath(*parts[:-1]))
         if not folder.is_relative_to(self._root):
