@@ -10,12 +10,20 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from pytest import approx
 
 import otel_ml
 from otel_ml.recording import active
+from otel_ml.testing import capture
 
-NAP = 0.02
+
+def outline(captured):
+    """Each span's name, parent and times."""
+    names = {span["span_id"]: span["name"] for span in captured.spans()}
+    return [(s["name"], names.get(s["parent_id"]), s["start"], s["end"]) for s in captured.spans()]
+
+
+def errors(captured):
+    return [span.get("error") for span in captured.spans("train step")]
 
 
 def test_before_init_everything_passes_through():
@@ -33,30 +41,43 @@ def test_a_bad_mode_is_refused_with_what_is_allowed():
         otel_ml.step("validation")
 
 
-def test_steps_count_from_zero_in_each_mode_and_wait_for_data(record):
+def test_steps_count_from_zero_in_each_mode_and_wait_for_data():
     def batches():
         for number in range(3):
-            time.sleep(NAP)
+            captured.advance(1)
             yield number
 
-    with record(run_id="run") as recorded:
+    with capture() as captured:
         for _ in otel_ml.steps(batches()):
             with otel_ml.phase("forward"):
-                time.sleep(NAP)
+                captured.advance(2)
         with otel_ml.step(otel_ml.modes.EVAL):
             pass
-    assert (recorded.traced(), recorded.traced("eval")) == ([0, 1, 2], [0])
-    assert all((recorded.phases()[name] >= NAP).all() for name in ("data", "forward"))
-    assert set(recorded.phases("eval")) == {"other"}
-    assert recorded.spans[-1].items() >= {"ml.run.id": "run", "ml.rank": 0, "ml.mode": "eval"}.items()
-    assert abs(int(recorded.spans[-1]["endTimeUnixNano"]) - time.time_ns()) < 60e9
-    counts = {(p["ml.mode"], p["ml.phase"]): p["count"] for p in recorded.points("ml.phase.duration")}
-    assert counts == {
-        ("train", "data"): "3",
-        ("train", "forward"): "3",
-        ("train", "other"): "3",
-        ("eval", "other"): "1",
-    }
+    phases = {"data": 1, "forward": 2, "other": 0}
+    assert captured.steps() == [
+        {"step": n, "start": 3 * n, "duration": 3, "phases": phases} for n in range(3)
+    ]
+    attributes = {"ml.run.id": "test", "ml.rank": 0, "ml.mode": "eval", "ml.step": 0}
+    ids = {"trace_id": 4, "span_id": 10, "parent_id": None}
+    assert captured.spans()[9:] == [
+        {"name": "eval step", **ids, "start": 9, "end": 9, "attributes": attributes}
+    ]
+    assert [
+        (point["attributes"]["ml.mode"], point["attributes"]["ml.phase"], point["count"], point["sum"])
+        for point in captured.points("ml.phase.duration")
+    ] == [
+        ("eval", "other", 1, 0),
+        ("train", "data", 3, 3),
+        ("train", "forward", 3, 6),
+        ("train", "other", 3, 0),
+    ]
+
+
+def test_a_real_runs_spans_are_in_unix_time(record):
+    began = time.time_ns()
+    with record() as recorded, otel_ml.step():
+        pass
+    assert began - 10**9 < int(recorded.spans[0]["endTimeUnixNano"]) < time.time_ns() + 10**9
 
 
 def test_steps_is_sized_reusable_and_keeps_no_batch(record):
@@ -82,52 +103,52 @@ def test_a_loop_that_is_left_early_ends_its_step(record):
     assert recorded.counts == {"train": 5, "eval": 1}
 
 
-def test_nested_phases_count_once_and_nest_as_spans(record):
-    with record() as recorded, otel_ml.step(), otel_ml.phase("forward"), otel_ml.phase("attention"):
-        time.sleep(NAP)
-    phases = recorded.phases()
-    assert phases["attention"] >= NAP and sum(phases.values()) == approx(recorded.durations())
-    forward, attention, root = recorded.spans
-    assert (attention["parentSpanId"], forward["parentSpanId"]) == (forward["spanId"], root["spanId"])
+def test_nested_phases_count_once_and_nest_as_spans():
+    with capture() as captured, otel_ml.step(), otel_ml.phase("forward"):
+        captured.advance(1)
+        with otel_ml.phase("attention"):
+            captured.advance(2)
+    assert captured.steps()[0]["phases"] == {"forward": 1, "attention": 2, "other": 0}
+    assert outline(captured) == [
+        ("train step", None, 0, 3),
+        ("forward", "train step", 0, 3),
+        ("attention", "forward", 1, 3),
+    ]
 
 
-def test_a_step_inside_a_step(record):
+def test_a_step_inside_a_step():
     @otel_ml.step
     def train_step():
+        captured.advance(1)
         with otel_ml.step("eval"):
-            time.sleep(NAP)
+            captured.advance(2)
 
-    with record() as recorded:
+    with capture() as captured:
         for _ in otel_ml.steps(range(2)):
             train_step()
-    assert recorded.counts == {"train": 2, "eval": 2}
-    extents = [
-        int(s["endTimeUnixNano"]) - int(s["startTimeUnixNano"])
-        for s in recorded.spans
-        if s["name"] == "train step"
+    assert [step["duration"] for step in captured.steps() + captured.steps("eval")] == [1, 1, 2, 2]
+    assert outline(captured)[:3] == [
+        ("train step", None, 0, 3),
+        ("data", "train step", 0, 0),
+        ("eval step", None, 1, 3),
     ]
-    assert recorded.durations() + recorded.durations("eval") == approx(np.array(extents) / 1e9)
 
 
-def test_an_error_marks_the_step_but_its_message_stays_here(record):
+def test_an_error_marks_the_step_but_its_message_stays_here():
     def batches():
         yield 1
         raise OSError("secret")
 
-    with record() as recorded:
+    with capture() as captured:
         with pytest.raises(KeyError), otel_ml.step(), otel_ml.phase("forward"):
             raise KeyError("secret")
         with pytest.raises(OSError, match="secret"):
             list(otel_ml.steps(batches()))
-    assert [span.get("error.type") for span in recorded.spans if "ml.step" in span] == [
-        "KeyError",
-        None,
-        "OSError",
-    ]
-    assert "secret" not in str(recorded.spans)
+    assert errors(captured) == ["KeyError", None, "OSError"]
+    assert "secret" not in str(captured.spans())
 
 
-def test_decorators_keep_each_kind_of_function(record):
+def test_decorators_keep_each_kind_of_function():
     @otel_ml.step("eval")
     @otel_ml.phase("work")
     def plain(x: int, *, y=1):
@@ -137,7 +158,8 @@ def test_decorators_keep_each_kind_of_function(record):
     @otel_ml.step("eval")
     @otel_ml.phase("work")
     async def coroutine():
-        await asyncio.sleep(NAP)
+        await asyncio.sleep(0)
+        captured.advance(1)
         return 2
 
     @otel_ml.step("eval")
@@ -147,11 +169,11 @@ def test_decorators_keep_each_kind_of_function(record):
             sent = yield 1
         except KeyError:
             sent = "thrown"
-        time.sleep(NAP)
+        captured.advance(2)
         yield sent
         return "end"
 
-    with record() as recorded:
+    with capture() as captured:
         assert (plain(1), plain.__doc__, str(inspect.signature(plain))) == (
             2,
             "Documented.",
@@ -164,9 +186,8 @@ def test_decorators_keep_each_kind_of_function(record):
         with pytest.raises(StopIteration, match="end"):
             next(first)
         second.close()
-    assert recorded.counts == {"eval": 4}
-    assert (recorded.phases("eval")["work"][1:] >= NAP).all()
-    assert not any("error.type" in span for span in recorded.spans)
+    assert [step["phases"]["work"] for step in captured.steps("eval")] == [0, 1, 2, 2]
+    assert not any("error" in span for span in captured.spans())
 
 
 def test_an_async_generator_may_be_closed_from_another_task(record):
@@ -190,25 +211,25 @@ def test_an_async_generator_may_be_closed_from_another_task(record):
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["a marker each", "one marker"])
-def test_tasks_keep_their_own_steps(record, shared):
+def test_tasks_keep_their_own_steps(shared):
     marker = otel_ml.step("predict")
 
     async def request(number):
         with marker if shared else otel_ml.step("predict"):
             with otel_ml.phase(f"phase {number}"):
-                await asyncio.sleep(NAP * (number + 1))
+                for _ in range(number + 1):
+                    await asyncio.sleep(0)
+                captured.advance(1)
             otel_ml.save_scalar("number", number)
 
     async def main():
         await asyncio.gather(*map(request, range(4)))
 
-    with record() as recorded:
+    with capture() as captured:
         asyncio.run(main())
-    assert recorded.numbers("number", "predict") == recorded.values("number", "predict") == [0, 1, 2, 3]
-    for number in range(4):
-        assert np.flatnonzero(recorded.phases("predict")[f"phase {number}"] >= NAP * number).tolist() == [
-            number
-        ]
+    assert captured.scalars("predict") == {"number": {n: n for n in range(4)}}
+    phases = [step["phases"] for step in captured.steps("predict")]
+    assert phases == [{f"phase {n}": n + 1, "other": 0} for n in range(4)]
 
 
 def test_threads_lose_no_step_and_mix_none(record):
@@ -280,10 +301,10 @@ def test_a_tensor_or_scalar_that_is_saved_rarely_is_not_missed(record):
 @pytest.mark.parametrize(
     "value", [1, True, np.float16(1), np.int8(1), np.ones((1, 1)), np.array(1), Fraction(1)]
 )
-def test_any_single_number_is_a_scalar(record, value):
-    with record() as recorded, otel_ml.step():
+def test_any_single_number_is_a_scalar(value):
+    with capture() as captured, otel_ml.step():
         otel_ml.save_scalar("one", value)
-    assert recorded.values("one") == [1]
+    assert captured.scalars() == {"one": {0: 1}}
 
 
 @pytest.mark.parametrize(
@@ -325,16 +346,12 @@ def test_names_stay_text(record):
     assert [path.name for path in recorded.folder.parent.iterdir()] == [recorded.folder.name]
 
 
-def test_an_error_that_leaves_a_phase_and_the_loop_fails_the_step(record):
-    with record() as recorded, pytest.raises(KeyError):
+def test_an_error_that_leaves_a_phase_and_the_loop_fails_the_step():
+    with capture() as captured, pytest.raises(KeyError):
         for number in otel_ml.steps(range(5)):
             with contextlib.suppress(OSError), otel_ml.phase("forward"):
                 raise OSError if number < 2 else KeyError
-    assert [span.get("error.type") for span in recorded.spans if "ml.step" in span] == [
-        None,
-        None,
-        "KeyError",
-    ]
+    assert errors(captured) == [None, None, "KeyError"]
 
 
 def test_an_async_loop_that_is_left_early_ends_its_step_at_once(record):

@@ -1,18 +1,16 @@
 """An eval or predict step is one batch, and its time is never a train step's."""
 
 import threading
-import time
 
 import pytest
 import torch
-from pytest import approx
 from torch import nn
 from torch.utils.data import DataLoader
 
 import otel_ml
+from otel_ml.testing import capture
 from tests.adapters.pytorch.nets import Net, data, evaluate, loader, setup, train
 
-NAP = 0.05
 either_way = pytest.mark.parametrize(
     "batches", [loader, lambda count: [data()] * count], ids=["loader", "list"]
 )
@@ -50,17 +48,17 @@ def test_all_three_modes(record, batches):
 
 @either_way
 @pytest.mark.parametrize("where", ["after the update", "between micro-batches", "before the update"])
-def test_evaluation_inside_the_loop_is_not_charged_to_training(record, batches, where):
+def test_evaluation_inside_the_loop_is_not_charged_to_training(batches, where):
     def check(here):
         if here == where:
             model.eval()
             with torch.no_grad():
                 for x, y in batches(2):
                     criterion(model(x), y)
-                    time.sleep(NAP)
+                    captured.advance(1)
             model.train()
 
-    with record() as recorded:
+    with capture() as captured:
         model, optimizer, criterion = setup()
         for index, (x, y) in enumerate(batches(6)):
             criterion(model(x), y).backward()
@@ -71,9 +69,7 @@ def test_evaluation_inside_the_loop_is_not_charged_to_training(record, batches, 
             else:
                 check("between micro-batches")
         train(model, optimizer, criterion, batches(1))
-    assert recorded.counts == {"train": 4, "eval": 6}
-    assert (recorded.durations("eval") >= NAP).all()
-    assert overlap(recorded) == approx(0, abs=1e-6)
+    assert [step["duration"] for step in captured.steps() + captured.steps("eval")] == [0] * 4 + [1] * 6
 
 
 @either_way

@@ -1,15 +1,12 @@
 """Steps and phases that are marked by hand take over from the adapter's, and nothing counts twice."""
 
-import time
-
 import pytest
 import torch
 from pytest import approx
 
 import otel_ml
+from otel_ml.testing import capture
 from tests.adapters.pytorch.nets import PARAMETERS, data, evaluate, loader, setup, train
-
-NAP = 0.03
 
 
 @pytest.mark.parametrize("how", ["steps", "step", "optimizer outside"])
@@ -65,50 +62,46 @@ def test_a_marked_phase_outranks_the_adapters(record):
     ] * 2
 
 
-def test_phases_and_values_join_automatic_steps(record):
-    with record() as recorded:
+def test_phases_and_values_join_automatic_steps():
+    with capture() as captured:
         model, optimizer, criterion = setup()
         with otel_ml.phase("epoch"):
             for index, (x, y) in enumerate(loader(4)):
                 with otel_ml.phase("augment"):
-                    time.sleep(NAP)
+                    captured.advance(1)
                 otel_ml.save_tensor("batch", x)
                 criterion(model(x), y).backward()
                 with otel_ml.phase("update"):
                     optimizer.step()
                 with otel_ml.phase("logging"):
                     otel_ml.save_scalar("index", torch.tensor(index))
-    phases = recorded.phases()
-    assert set(phases) == {"data", "augment", "forward", "backward", "update", "logging", "other"}
-    assert (phases["augment"] >= NAP).all()
-    assert (phases["update"] > 0).all() and (phases["logging"] > 0).all()
-    assert recorded.numbers("index") == recorded.values("index") == [0, 1, 2, 3]
-    assert recorded.run.tensor("batch").steps("train") == [0, 2]
+    phases = dict.fromkeys(["data", "forward", "backward", "update", "logging", "other"], 0) | {"augment": 1}
+    assert [step["phases"] for step in captured.steps()] == [phases] * 4
+    assert captured.scalars()["index"] == {n: n for n in range(4)}
+    assert list(captured.tensors()["batch"]) == [0, 2]
 
 
-def test_a_marked_data_phase_begins_an_automatic_step(record):
-    with record() as recorded:
+def test_a_marked_data_phase_begins_an_automatic_step():
+    with capture() as captured:
         made = setup()
         for _ in range(3):
             with otel_ml.phase("data"):
-                time.sleep(NAP)
+                captured.advance(1)
             train(*made, [data()])
-    assert (recorded.phases()["data"] >= NAP).tolist() == [True] * 3
+    assert [(step["start"], step["phases"]["data"]) for step in captured.steps()] == [(0, 1), (1, 1), (2, 1)]
 
 
-def test_evaluation_that_is_not_marked_is_still_found(record):
-    with record() as recorded:
+def test_evaluation_that_is_not_marked_is_still_found():
+    with capture() as captured:
         model, optimizer, criterion = setup()
         for batch in otel_ml.steps(loader(3)):
             train(model, optimizer, criterion, [batch])
-            evaluate(model, lambda out, y: time.sleep(NAP) or criterion(out, y), loader(2))
+            evaluate(model, lambda out, y: captured.advance(1) or criterion(out, y), loader(2))
         losses = evaluate(model, criterion, loader(1))
-    assert recorded.counts == {"train": 3, "eval": 7}
-    assert recorded.values("batch_size") == [8] * 3
-    assert recorded.values("loss", "eval")[-1:] == losses
-    spans = [span for span in recorded.spans if span["name"] == "train step"]
-    extents = [(int(span["endTimeUnixNano"]) - int(span["startTimeUnixNano"])) / 1e9 for span in spans]
-    assert (extents - recorded.durations() >= 2 * NAP).all()
+    assert [step["duration"] for step in captured.steps() + captured.steps("eval")] == [0] * 3 + [1] * 6 + [0]
+    assert [span["end"] - span["start"] for span in captured.spans("train step")] == [2] * 3
+    assert captured.scalars()["batch_size"] == {0: 8, 1: 8, 2: 8}
+    assert [captured.scalars("eval")["loss"][6]] == losses
 
 
 def test_marked_eval_steps_leave_training_automatic(record):

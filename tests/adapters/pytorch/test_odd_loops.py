@@ -2,7 +2,6 @@
 
 import copy
 import random
-import time
 from collections.abc import Mapping
 
 import pytest
@@ -13,6 +12,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
+from otel_ml.testing import capture
 from tests.adapters.pytorch.nets import PARAMETERS, data, gradient_norm, loader, setup, train
 
 
@@ -91,28 +91,26 @@ def test_validation_with_no_labels_is_known_by_the_training_that_follows(record)
     assert recorded.counts == {"train": 6, "eval": 6}
 
 
-def test_evaluation_of_a_model_that_is_never_seen_to_run(record):
-    with record() as recorded:
+def test_evaluation_of_a_model_that_is_never_seen_to_run():
+    with capture() as captured:
         weight = torch.zeros(4, 3, requires_grad=True)
         optimizer = torch.optim.SGD([weight], 0.1)
         for _ in range(2):
             train(lambda x: x @ weight, optimizer, cross_entropy, loader(2))
             with torch.no_grad():
                 for _ in loader(3):
-                    time.sleep(0.02)
-    assert recorded.counts == {"train": 4, "eval": 6}
-    assert (recorded.durations("eval") >= 0.02).all()
+                    captured.advance(1)
+    assert [step["duration"] for step in captured.steps() + captured.steps("eval")] == [0] * 4 + [1] * 6
 
 
-def test_a_look_at_a_batch_before_training_is_no_part_of_the_first_step(record):
-    with record() as recorded:
+def test_a_look_at_a_batch_before_training_is_no_part_of_the_first_step():
+    with capture() as captured:
         made = setup()
         next(iter(loader(1, size=3)))
-        looked = time.time_ns()
-        time.sleep(0.02)
+        captured.advance(1)
         train(*made, loader(2))
-    assert recorded.run.step_table().starts[0] > looked
-    assert recorded.values("batch_size") == [8, 8]
+    assert [step["start"] for step in captured.steps()] == [1, 1]
+    assert captured.scalars()["batch_size"] == {0: 8, 1: 8}
 
 
 def test_an_attack_in_evaluation_mode_is_part_of_its_train_step(record):

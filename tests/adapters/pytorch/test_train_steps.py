@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.data import DataLoader
 
 import otel_ml
+from otel_ml.testing import capture
 from tests.adapters.pytorch.nets import Net, data, gradient_norm, loader, setup, train
 from tests.recorded import Recorded, python
 
@@ -34,15 +35,16 @@ def test_a_plain_loop_has_every_phase_and_scalar(record, tmp_path):
 
 
 @pytest.mark.parametrize("batches", [lambda: loader(5), lambda: [data()] * 5], ids=["loader", "list"])
-def test_no_time_goes_missing_between_steps(record, batches):
-    with record() as recorded:
+def test_no_time_goes_missing_between_steps(batches):
+    with capture() as captured:
         model, optimizer, criterion = setup()
         for batch in batches():
             train(model, optimizer, criterion, [batch])
-            time.sleep(NAP)
-    table = recorded.run.step_table("train")
-    assert (table.starts[1:] == (table.starts + table.durations)[:-1]).all()
-    assert recorded.phases()["other"].sum() >= 4 * NAP
+            captured.advance(1)
+    steps = captured.steps()
+    assert [step["start"] for step in steps[1:]] == [step["start"] + step["duration"] for step in steps[:-1]]
+    assert steps[0]["start"] == 0
+    assert sum(step["phases"]["other"] for step in steps) == steps[-1]["start"] + steps[-1]["duration"] >= 4
 
 
 def test_without_a_loader_data_is_absent_and_the_batch_is_the_input(record):

@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +15,7 @@ from xgboost import train as imported_early
 
 import otel_ml
 from otel_ml.adapters.xgboost import metrics, private
+from otel_ml.testing import capture
 from tests.adapters.xgboost.boosting import BINARY, Act, matrix, table, train
 from tests.recorded import ROOT, Recorded, python
 
@@ -129,19 +129,26 @@ def test_the_callback_alone_lets_go_when_a_failed_training_is_dropped(record):
     assert recorded.counts == {"train": 2}
 
 
-def test_time_goes_to_boosting_evaluating_and_checkpoints(record, tmp_path):
+def test_time_goes_to_boosting_evaluating_and_checkpoints(tmp_path):
     def metric(predictions, data):
-        time.sleep(0.01)
+        captured.advance(0.01)
+        return "my-accuracy", 0.5
+
+    with capture() as captured:
+        train(3, custom_metric=metric, callbacks=[xgboost.callback.TrainingCheckPoint(tmp_path, interval=1)])
+    assert captured.steps()[-1]["phases"] == {"boost": 0, "evaluate": 0.02, "checkpoint": 0, "other": 0}
+    assert [step["duration"] for step in captured.steps()] == [0.02] * 3
+
+
+def test_a_custom_metric_is_recorded_and_may_save_values(record):
+    def metric(predictions, data):
         otel_ml.save_scalar("inside", len(seen))
         seen.append(data)
         return "my-accuracy", 0.5
 
     seen = []
     with record() as recorded:
-        train(3, custom_metric=metric, callbacks=[xgboost.callback.TrainingCheckPoint(tmp_path, interval=1)])
-    phases = recorded.phases()
-    assert set(phases) == {"boost", "evaluate", "checkpoint", "other"}
-    assert (phases["evaluate"] >= 0.02).all() and (phases["boost"] > 0).all()
+        train(3, custom_metric=metric)
     assert recorded.values("inside") == [1, 3, 5]
     assert recorded.values("valid-my-accuracy") == [0.5] * 3
     assert "valid-my-accuracy" not in recorded.run.tensor_names(collection="losses")

@@ -18,6 +18,7 @@ from otel_ml import component
 from otel_ml.recording.components import Carried, Component, current
 from otel_ml.recording.components import record as record_call
 from otel_ml.telemetry.stamps import now
+from otel_ml.testing import capture
 
 
 @component
@@ -28,7 +29,6 @@ def stage():
 @component
 def tokens(count):
     for number in range(count):
-        time.sleep(0.002)
         stage()
         yield number
     return "done"
@@ -61,39 +61,54 @@ def test_a_generator_is_one_call_and_its_consumer_is_outside(application):
     with application.init():
         for _ in tokens(3):
             with application.tracer.start_as_current_span("consumer"):
-                time.sleep(0.002)
+                pass
     assert application.parents("") == {"tokens": None, "stage": "tokens", "consumer": None}
-    (span,) = application.named("tokens")
-    assert 0.002 <= span.attributes["ml.component.time_to_first_item"] <= seconds(span) - 0.01
-    stats = otel_ml.stats()
-    assert stats["tokens"]["first_item"]["max"] == pytest.approx(
-        span.attributes["ml.component.time_to_first_item"]
-    )
-    assert (stats["stage"]["count"], stats["stage"]["pipeline"]) == (3, "tokens")
+    assert (otel_ml.stats()["stage"]["count"], otel_ml.stats()["stage"]["pipeline"]) == (3, "tokens")
 
 
-def test_what_another_decorator_disguises_is_timed_as_it_runs(record):
+def test_a_generator_is_timed_to_its_first_item_and_to_its_end():
+    @component("words")
+    def words():
+        for word in "abc":
+            captured.advance(0.5)
+            yield word
+
+    with capture() as captured:
+        for _ in words():
+            captured.advance(1)
+        stats = otel_ml.stats()["words"]
+    (span,) = captured.spans()
+    assert (span["end"], span["attributes"]["ml.component.time_to_first_item"]) == (4.5, 0.5)
+    assert (stats["duration"]["max"], stats["first_item"]["max"]) == (4.5, 0.5)
+
+
+def test_what_another_decorator_disguises_is_timed_as_it_runs():
     def disguised(function, run=lambda result: result):
-        return component(functools.wraps(function)(lambda *arguments: run(function(*arguments))))
+        return component(functools.wraps(function)(lambda: run(function())))
 
     async def wait():
-        await asyncio.sleep(0.004)
+        captured.advance(1)
         return 1
 
-    async def main():
-        return [await disguised(wait)()] + [item async for item in disguised(async_tokens.__wrapped__)(2)]
+    def items():
+        stage()
+        yield captured.advance(2)
 
-    with record():
-        assert asyncio.run(main()) == [1, 0, 1] and disguised(wait, asyncio.run)() == 1
-        assert list(disguised(tokens.__wrapped__)(2)) == [0, 1]
-    stats = {name.rpartition(".")[2]: figures for name, figures in otel_ml.stats().items()}
-    assert {name: stats[name]["count"] for name in stats} == {
-        "wait": 2,
-        "tokens": 1,
-        "async_tokens": 1,
-        "stage": 4,
-    }
-    assert all(stats[name]["duration"]["p50"] >= 0.003 for name in stats.keys() - {"stage"})
+    async def async_items():
+        stage()
+        yield captured.advance(3)
+
+    async def main():
+        return [await disguised(wait)()] + [item async for item in disguised(async_items)()]
+
+    with capture() as captured:
+        assert asyncio.run(main()) == [1, None] and disguised(wait, asyncio.run)() == 1
+        assert list(disguised(items)()) == [None]
+    lasted = [(s["name"].rpartition(".")[2], s["parent_id"], s["end"] - s["start"]) for s in captured.spans()]
+    assert lasted == [
+        *[("wait", None, 1), ("async_items", None, 3), ("stage", 2, 0)],
+        *[("wait", None, 1), ("items", None, 2), ("stage", 5, 0)],
+    ]
 
 
 def test_send_throw_and_return_pass_through(record):
