@@ -35,8 +35,8 @@ def of_diagnosis(run: Run, diagnosis: Diagnosis) -> list[str]:
 
 def of_finding(finding: Finding, several: bool) -> list[str]:
     """It names the worker if there are `several`."""
-    workers = finding.workers or (finding.worker,)
-    where = f" ({finding.worker}{f' and {len(workers) - 1} more' if workers[1:] else ''})"
+    others = len(finding.workers) - 1
+    where = f" ({finding.worker} and {others} more)" if others else f" ({finding.worker})"
     lines = _wrapped("", finding.headline + (where if several and finding.subject != finding.worker else ""))
     lines += _wrapped("  ", finding.evidence)
     if finding.advice:

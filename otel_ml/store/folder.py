@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-_MAX_PATH, _MAX_PART = 512, 255
+from otel_ml.store.layout import check_name as check_name
 
 
 class Folder(Protocol):
@@ -70,11 +70,3 @@ def open_parent(path: str | os.PathLike[str]) -> tuple[Folder, str]:
     else:
         parent, name = os.path.split(os.path.realpath(os.path.expanduser(path)))
     return open_folder(parent), name
-
-
-def check_name(name: str) -> None:
-    """Refuse a name that could lead out of its folder."""
-    parts = name.split("/")
-    too_long = len(name) > _MAX_PATH or any(len(part.encode(errors="replace")) > _MAX_PART for part in parts)
-    if too_long or ".." in parts or "" in parts or "\\" in name or not name.isprintable():
-        raise PermissionError(f"{name!r:.300} is not a file within the run folder")

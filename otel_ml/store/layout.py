@@ -30,6 +30,7 @@ SEGMENT_FILE = re.compile(r"([^/]+)/([a-z]+)-([0-9]{1,20})\.(bin|jsonl)")
 
 PLAIN_WORKER = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _GUEST = re.compile(r"(worker_[0-9]+)-.+")
+_MAX_PATH, _MAX_PART = 512, 255
 
 
 def attempt_folder(number: int) -> str:
@@ -82,3 +83,11 @@ def host_of(worker: str) -> str | None:
 def worker_order(worker: str) -> tuple[bool, int, str]:
     """Sorts `worker_2` before `worker_10`, and ranks before their children."""
     return host_of(worker) is not None, len(worker), worker
+
+
+def check_name(name: str) -> None:
+    """Refuse a name that could lead out of its folder."""
+    parts = name.split("/")
+    too_long = len(name) > _MAX_PATH or any(len(part.encode(errors="replace")) > _MAX_PART for part in parts)
+    if too_long or ".." in parts or "" in parts or "\\" in name or not name.isprintable():
+        raise PermissionError(f"{name!r:.300} is not a file within the run folder")

@@ -45,7 +45,9 @@ ORIGIN = "origin"
 # share of units that were silent on every row) or `saturated` (the share of values in the flat tails).
 UNITS = "units"
 # Of parameters whose gradient is not zero: `ratios` of an update's norm to the weights', by name; those that
-# are `unchanged` since the last such note; and of these, the `unowned`, which are in no optimizer.
+# are `unchanged` since the last such note; and of these, the `unowned`, which are in no optimizer, and the
+# `resting`, whose model is also in evaluation mode. If the optimizer's groups differ, their learning `rates`,
+# by parameter.
 UPDATES = "updates"
 # `compiler` compiled `function` for the `count`th time, in `seconds`. If known: `reason`, and that it
 # `gave_up`.

@@ -11,7 +11,7 @@ from typing import Any
 
 from otel_ml.store import fork_gate
 from otel_ml.store.errors import DamagedData, RunUnreachable
-from otel_ml.store.folder import check_name
+from otel_ml.store.layout import check_name
 
 _MISSING = {"NoSuchKey", "404", "NotFound"}
 _WORTH_RETRYING = {408, 409, 429}
