@@ -70,4 +70,4 @@ if not TYPE_CHECKING:
         return value
 
     def __dir__() -> list[str]:
-        return list(_MODULE_OF)
+        return [*_MODULE_OF, "testing"]

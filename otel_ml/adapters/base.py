@@ -1,4 +1,4 @@
-"""What an adapter is, and how it changes a framework so that it can be changed back."""
+"""What a built-in adapter is, and how it changes a framework so that it can be changed back."""
 
 from __future__ import annotations
 
@@ -41,9 +41,8 @@ class Patches:
 class Adapter(ABC):
     """Tells a run's loops what a framework does. It is made once the program has imported the framework."""
 
-    patches_late = (
-        False  # It patches classes as it meets them, perhaps over another's, so it is undone first.
-    )
+    # It patches classes as it meets them, perhaps over another adapter's patches, so it is undone first.
+    patches_late = False
 
     def __init__(self, run: Run, module: str) -> None:
         self.run, self.module = run, module

@@ -30,6 +30,10 @@ class Plugin(NamedTuple):
     def module(self) -> str:
         return self.target.partition(":")[0]
 
+    @property
+    def names_a_module(self) -> bool:
+        return all(map(str.isidentifier, self.name.split(".")))
+
 
 def installed() -> list[Plugin]:
     """In the order of `sys.path`. It imports none of them."""
@@ -116,6 +120,8 @@ class PluginWatcher(ImportWatcher):
 
     def _can_load(self, plugin: Plugin) -> bool:
         """The program may be importing the framework by way of the plugin, whose class is not there yet."""
+        if not plugin.names_a_module:
+            return True  # So that it is refused aloud, and does not wait for ever.
         return self._has_run(plugin.name) and (
             plugin.module not in sys.modules or self._has_run(plugin.module)
         )

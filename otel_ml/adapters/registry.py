@@ -66,8 +66,10 @@ def is_disabled(name: str, settings: Settings) -> bool:
 
 
 def clash(plugin: Plugin) -> str | None:
-    """Why its name is not its own, if that is so."""
+    """Why it cannot have its name, if that is so."""
     name = plugin.name
+    if not plugin.names_a_module:
+        return "its name must be that of its framework's module"
     if name in ADAPTERS or name in ALIASES or any(name in entry.modules for entry in ADAPTERS.values()):
         return "otel-ml has an adapter of that name"
     first = next((each for each in installed() if each.name == name), plugin)

@@ -72,6 +72,7 @@ class Session:
             _end(error)
 
     def _join(self) -> Session:
+        """For a further `init`. It takes over a run that was started from outside, if that is still empty."""
         if not self._owner and not self._run.recorder.awake:
             self._owner = True
             return self
@@ -230,13 +231,11 @@ def callback(framework: str) -> Any:
     """
     known = [name for name, entry in ADAPTERS.items() if entry.has_callback]
     name = str(framework).strip().lower()
-    if ALIASES.get(name, name) not in known:
+    if (adapter := ALIASES.get(name, name)) not in known:
         raise ValueError(f"callback takes one of {', '.join(known)}, not {framework!r}")
     if _session is None:
         init()
-    return import_module(
-        f"otel_ml.adapters.{ADAPTERS[ALIASES.get(name, name)].package}.adapter"
-    ).make_callback(name)
+    return import_module(f"otel_ml.adapters.{ADAPTERS[adapter].package}.adapter").make_callback(name)
 
 
 def get_collections() -> Mapping[str, Collection]:

@@ -167,7 +167,7 @@ def phase(name: Any) -> Any:
         return _phases[name]
     except (KeyError, TypeError):
         if callable(name):
-            return phase(name.__name__)(name)
+            return phase(getattr(name, "__name__", type(name).__name__))(name)
         if len(text := str(name).encode(errors="replace").decode()) > MAX_PHASE_NAME and active.run:
             warn_once("phase name", f"a phase's name is cut to {MAX_PHASE_NAME} characters: {text[:40]!r}...")
         marker = PhaseMarker(text[:MAX_PHASE_NAME] or "unnamed")

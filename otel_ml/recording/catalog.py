@@ -33,7 +33,7 @@ FROM_SUMMARY = ("min", "max", "mean", "std", "l2")  # The reductions that need n
 
 _ALWAYS_RECORDED = {Keys.WEIGHTS, Keys.BIASES, Keys.GRADIENTS, Keys.LOSSES}
 _KINDS = {Keys.WEIGHTS, Keys.BIASES, Keys.GRADIENTS, Keys.OPTIMIZER_VARIABLES}
-_REST = "\0"
+_REST = "\0"  # Before a collection's name: the use of its own kind of tensors that its regexes leave out.
 _MAX_APART = 64
 
 # For each mode that a step may turn out to have, the schedules that would then pick it.
@@ -121,8 +121,7 @@ class Catalog:
         """The collections of a tensor that an adapter found. `home` says what kind of tensor it is."""
         route = self._routes.get((name, home))
         if route is None:
-            recorded = home in self._recorded or (home in self._chosen and not self._is_described(home))
-            route = self._remember((name, home), [home] if recorded else [])
+            route = self._remember((name, home), [home] if self._takes_all(home) else [])
         return route
 
     def route_by_hand(self, name: str, collection: str | None) -> tuple[Use, ...]:
@@ -167,8 +166,7 @@ class Catalog:
 
     def wants_any(self, names: Iterable[str], home: str, look: Look) -> bool:
         """Whether `route` would find any of them due. They may be many: none is remembered."""
-        takes_all = home in self._recorded or (home in self._chosen and not self._is_described(home))
-        if takes_all and self._uses[_REST * self._is_described(home) + home].due(look):
+        if self._takes_all(home) and self._uses[self._key_at_home(home)].due(look):
             return True
         due = [each for each in self._patterns if self._uses[each.name].due(look)]
         return bool(due) and any(each.matches(name) for name in names for each in due)
@@ -236,7 +234,16 @@ class Catalog:
         self._changed = True
 
     def _is_described(self, name: str) -> bool:
+        """Whether the user said which tensors are its members, by regexes or names."""
         return any(each.name == name for each in self._patterns)
+
+    def _takes_all(self, home: str) -> bool:
+        """Whether every tensor of this kind is recorded, whatever its name."""
+        return home in self._recorded or (home in self._chosen and not self._is_described(home))
+
+    def _key_at_home(self, home: str) -> str:
+        """Of the use for a tensor of this kind that no description of the user's finds."""
+        return _REST + home if self._is_described(home) else home
 
     def _use_of(self, collection: Collection, key: str) -> Use:
         name, chosen = collection.name, key in self._chosen
@@ -287,7 +294,7 @@ class Catalog:
         if key[1] in _KINDS:  # A regex narrows these: a weight's gradient or momentum is still no weight.
             found = [name for name in found if name not in _KINDS or name == key[1]]
         members = [*filter(None, [named]), *found]
-        rest = (_REST * self._is_described(home) + home for home in homes if home not in members)
+        rest = (self._key_at_home(home) for home in homes if home not in members)
         uses = (self._uses[each] for each in dict.fromkeys([*rest, *members]))
         route = self._routes[key] = tuple(use for use in uses if use.measured or use.filed)
         return route

@@ -73,6 +73,7 @@ class Folder:
             self.outbox.put(partial(self.writer.write_collections, manager))
 
     def file(self, step: Step, at: int, due: Due, charge: Callable[[int], None]) -> None:
+        """One step's event file: what each collection keeps of its tensors, and the scalars that are due."""
         tensors, shapes, summaries = {}, {}, {}
         reduced: dict[str, dict[str, float]] = {}
         for reading, use in due:

@@ -19,7 +19,7 @@ from otel_ml.recording.diagnosing import Diagnosing
 from otel_ml.recording.folder import Folder
 from otel_ml.recording.lane import Lane
 from otel_ml.recording.last_steps import LastSteps
-from otel_ml.recording.picking import Picker, telling_steps
+from otel_ml.recording.picking import Mask, Picker, telling_steps
 from otel_ml.recording.report import Outcome, Tally
 from otel_ml.recording.settling import settle
 from otel_ml.recording.vitals import Vitals
@@ -78,7 +78,7 @@ class Pipeline:
         self._hyperparameters: Mapping[str, Any] = {}
         self._vitals = None if sandbox else Vitals()
         self._exemplars = variables.text("OTEL_METRICS_EXEMPLAR_FILTER").lower() != "always_off"
-        self._recorded = False
+        self.recorded = False  # Whether anything has been, since a heartbeat alone makes no run.
 
     def process(
         self,
@@ -106,8 +106,8 @@ class Pipeline:
         self.destinations.publish((self.budget.summaries if summarised else self.budget.points).charge)
 
     def file_undecided(self, steps: Sequence[Step]) -> None:
-        """Copies, which go to the run folder alone. A trial call or two does not make one."""
-        if self.folder is None or not (self._recorded or len(steps) > _TRIAL_CALLS):
+        """Copies of steps, for the run folder alone. A trial call or two does not create that folder."""
+        if self.folder is None or not (self.recorded or len(steps) > _TRIAL_CALLS):
             return
         by_mode: dict[str, list[Step]] = {}
         for step in steps:
@@ -118,20 +118,16 @@ class Pipeline:
 
     def begin(self) -> None:
         """There is something to record."""
-        if self.folder is not None and not self._recorded:  # Not sooner, or a heartbeat would make it.
+        if self.folder is not None and not self.recorded:  # Not sooner, or a heartbeat would make it.
             self.destinations.add_folder(self.folder.writer, self.folder.outbox)
-        self._recorded = True
-
-    @property
-    def recorded(self) -> bool:
-        return self._recorded
+        self.recorded = True
 
     def usual_seconds(self, mode: str) -> float | None:
         """The median of the mode's recent steps, if it has had any."""
         return picker.usual_seconds if (picker := self._pickers.get(mode)) else None
 
     def dropped(self) -> dict[str, int]:
-        """As the note of that name has it."""
+        """How much of each kind was lost so far. Kinds with no loss are left out."""
         left_out = max((len(meter.cap.left_out) for meter in self.destinations.meters), default=0)
         counts = self.destinations.dropped() | (self.folder.dropped() if self.folder else {})
         return {key: count for key, count in (counts | {"series": left_out}).items() if count}
@@ -154,7 +150,7 @@ class Pipeline:
         try:
             if self.ended_on or getattr(self._recorder.last, "error", None):
                 self._trace(dict(enumerate(self._last_steps.take())))
-            if self._recorded:
+            if self.recorded:
                 self.diagnosing.close(summarised=self._identity.first and not self._settings.quiet)
                 self._send(None)
         finally:
@@ -164,20 +160,34 @@ class Pipeline:
         if self.folder is not None:
             self.folder.close(self.dropped)
         speaks = self._identity.first or server_master() is not None  # Its master may know nothing of us.
-        if self._recorded and speaks and self._vitals is not None and not self._settings.quiet:
-            outcome = Outcome(self.ended_on, *self.destinations.deliveries(), self.dropped())
-            outcome = outcome._replace(incidents=self.incidents.lines(), cost=self._vitals.cost())
-            outcome = outcome._replace(components=self._recorder.components.final_stats())
-            outcome = outcome._replace(findings=self.diagnosing.findings, ranks=self._identity.world_size)
-            if self.folder is not None and self.folder.written:
-                writer = self.folder.writer
-                outcome = outcome._replace(folder=writer.location, left_in=writer.left_in)
-            lines = self._tally.lines(outcome)
+        if self.recorded and speaks and not self._settings.quiet:
+            lines = self._tally.lines(self._outcome())
             with suppress(OSError, ValueError, AttributeError):  # The program may have closed stderr.
                 sys.stderr.write("\n".join(lines) + "\n")
 
+    def _outcome(self) -> Outcome:
+        reached, unreached = self.destinations.deliveries()
+        writer = self.folder.writer if self.folder is not None and self.folder.written else None
+        return Outcome(
+            error=self.ended_on,
+            reached=reached,
+            unreached=unreached,
+            dropped=self.dropped(),
+            incidents=self.incidents.lines(),
+            folder=writer.location if writer else None,
+            left_in=writer.left_in if writer else None,
+            components=self._recorder.components.final_stats(),
+            findings=self.diagnosing.findings,
+            withdrawn=self.diagnosing.withdrawn,
+            ranks=self._identity.world_size,
+            cost=self._vitals.cost() if self._vitals else 0.0,
+        )
+
     def _process_mode(self, mode: str, batch: Sequence[Step | bytes], notes: list[Note]) -> list[Step]:
-        """Count and trace one mode's steps, add to `notes`, and return those that get points or files."""
+        """Count and trace one mode's steps, add to `notes`, and return those that get points or files.
+
+        An ordinary step comes as a row of bytes. A notable one has more than a row can hold.
+        """
         notable = [step for step in batch if not isinstance(step, bytes)]
         for step in notable:
             if step.has_values:
@@ -193,6 +203,19 @@ class Pipeline:
 
         steps = self.diagnosing.examine(block, steps, notable, notes)
 
+        traced = self._pick_traced(mode, block, notable)
+        examples = self._trace({row: _as_step(steps[row], mode) for row in np.flatnonzero(traced).tolist()})
+        self._last_steps.keep(mode, steps, traced)
+        self._count(mode, block, examples)
+
+        measured = np.flatnonzero(self._picker(mode).measured(block, traced)).tolist()
+        numbers = set(block.steps[measured].tolist()) | telling_steps(block)
+        plain = [_as_step(steps[row], mode) for row in measured if isinstance(steps[row], bytes)]
+        others = [step for step in notable if step.counts] + _merged(afterthoughts)
+        return plain + [s for s in others if s.number in numbers or s.due or s.readings or s.error]
+
+    def _pick_traced(self, mode: str, block: StepBlock, notable: Sequence[Step]) -> Mask:
+        """What the budget picks, and beyond it the steps that have a live span, an event or a profile."""
         picker = self._picker(mode)
         picker.observe(block)
         traced = follow_components(picker.traced(block), block, notable)
@@ -200,14 +223,7 @@ class Pipeline:
             traced |= np.isin(block.steps, certain)
         if (profiled := self._recorder.profiled) is not None and profiled.mode == mode:
             traced |= (profiled.steps.start <= block.steps) & (block.steps < profiled.steps.stop)
-        examples = self._trace({row: _as_step(steps[row], mode) for row in np.flatnonzero(traced).tolist()})
-        self._last_steps.keep(mode, steps, traced)
-        self._count(mode, block, examples)
-        measured = np.flatnonzero(picker.measured(block, traced)).tolist()
-        numbers = set(block.steps[measured].tolist()) | telling_steps(block)
-        plain = [_as_step(steps[row], mode) for row in measured if isinstance(steps[row], bytes)]
-        others = [step for step in notable if step.counts] + _merged(afterthoughts)
-        return plain + [s for s in others if s.number in numbers or s.due or s.readings or s.error]
+        return traced
 
     def _picker(self, mode: str) -> Picker:
         return self._pickers.get(mode) or self._pickers.setdefault(

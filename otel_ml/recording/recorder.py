@@ -61,7 +61,7 @@ class Program(Protocol):
     def activity(self) -> Activity | None: ...
 
     def catch_up(self) -> None:
-        """Hand over the steps whose telling was put off."""
+        """Hand over the steps that a fast path has only noted so far."""
 
     def undecided(self) -> list[Step]:
         """Copies of the steps that are over, and wait for what comes next."""

@@ -1,4 +1,4 @@
-"""A run as the program sees it: steps and phases that it marks by hand, and values that it saves."""
+"""A run as the program sees it: what adapters report to, and the steps and phases that are marked in it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
-from otel_ml._faults import let_through, warn_once
-from otel_ml.collections import Collection
+from otel_ml._faults import warn_once
 from otel_ml.recording import active
 from otel_ml.recording.components.steps import adopt
 from otel_ml.recording.loop import Loop
@@ -16,16 +15,14 @@ from otel_ml.recording.options import Options
 from otel_ml.recording.passes import Pass, Source
 from otel_ml.recording.profiling import Marker, Profiling
 from otel_ml.recording.recorder import Activity, Recorder
+from otel_ml.recording.saving import MAX_NAME as MAX_NAME
+from otel_ml.recording.saving import Saving
 from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, WAIT, innermost_open, now
-from otel_ml.telemetry.step import Afterthought, Step
+from otel_ml.telemetry.step import Step
 
 if TYPE_CHECKING:
-    from otel_ml.recording.catalog import Look, Use
     from otel_ml.recording.streaks import Streak
     from otel_ml.telemetry.doorway import Doorway
-
-MAX_SCALARS = 10_000
-MAX_NAME = 1000
 
 _current, _make_current = active.step.get, active.step.set
 
@@ -33,7 +30,7 @@ Store = Callable[[Step, float], None]
 
 
 class MarkedStep(Step):
-    """A step that the user marked. It has ended once `end` is set."""
+    """A step that the user, or a framework that runs its own loop, marked. It has ended once `end` is set."""
 
     loop: Loop | None = None  # What adapters see inside it.
     doorway: Doorway | None = None
@@ -61,15 +58,14 @@ class Run:
         self.profiling = Profiling(self.recorder, self._likely_frameworks)
         self.streaks: set[Streak] = set()
         self.closed = False
-        self.is_traced: Callable[[], bool] | None = (
-            None  # Set by an adapter: the code that runs is being compiled.
-        )
+        # Set by an adapter: whether the code that runs is being compiled.
+        self.is_traced: Callable[[], bool] | None = None
         # Adapters add to this: functions that read their framework's scalars without waiting for a device.
         self.scalar_readers: list[Callable[[Step, Any, Store], bool]] = []
-        self._scalar_names: set[str] = set()
-        self._history: dict[tuple[str, str], tuple[int | None, int]] = {}  # When last read, and last offered.
+        saving = Saving(self)
+        self.save_scalar, self.save_tensor = saving.save_scalar, saving.save_tensor
         self._last_source: Source | None = None
-        self._newest: MarkedStep | None = None  # Of any thread or task.
+        self.newest: MarkedStep | None = None  # Of any thread or task.
 
     def loop(self) -> Loop:
         """Where an adapter reports what it sees."""
@@ -80,16 +76,15 @@ class Run:
             step.loop = Loop(self.recorder, self.loops.habits, step)
         return step.loop
 
-    @property
-    def newest(self) -> MarkedStep | None:
-        return self._newest
-
     def current(self) -> MarkedStep | None:
         step = _current()
         return step if step is not None and not step.end and step.run is self else None
 
     def begin(self, mode: str, iterating: bool = False, driven: bool = False) -> MarkedStep | None:
-        """None inside a step of the same mode, so that nothing counts twice."""
+        """None inside a step of the same mode, so that nothing counts twice.
+
+        It is `iterating` if `steps` begins it, and `driven` if a `Driver` does.
+        """
         if self.is_traced is not None and not driven and self.is_traced():
             warn_once("traced step", "a step that is marked inside a compiled function is not recorded")
             return None
@@ -107,7 +102,7 @@ class Run:
         lead = loop.hand_over(mode) if loop is not None and outer is None else None
         if not driven:
             lane.by_hand = lane.by_user = True
-        self._newest = step = MarkedStep(self, outer)
+        self.newest = step = MarkedStep(self, outer)
         if lead is not None:
             self._take_in(step, lead)
         if recorder.last is None:
@@ -127,6 +122,7 @@ class Run:
         return step
 
     def look_before(self, step: MarkedStep) -> None:
+        """Read the tensors of a step that is due, before it changes them."""
         for watcher in self.recorder.watchers:
             watcher.step_begins(step)
 
@@ -140,7 +136,7 @@ class Run:
         if _current() is step:
             _make_current(outer)
         if outer is not None:
-            self._newest = outer
+            self.newest = outer
         if step.marker is not None:
             self.profiling.step_ends(step.marker, counts)
         if step.doorway is not None:
@@ -192,115 +188,13 @@ class Run:
                     loop.aside(code, start, end)
                 return
 
-    def save_scalar(self, name: str, value: Any) -> None:
-        if name.__class__ is not str or name not in self._scalar_names:
-            if not _is_name(name, "scalar"):
-                return
-            if len(self._scalar_names) >= MAX_SCALARS:
-                warn_once(
-                    "scalars", f"there are over {MAX_SCALARS:,} scalar names; later ones are not recorded"
-                )
-                return
-            self._scalar_names.add(name)
-        step = self._open_step()
-        if value.__class__ is float:
-            step.save(name, value)
-        else:
-            self._save_scalar(step, name, value)
-        if isinstance(step, Afterthought):
-            self.recorder.file_afterthought(step)
-
-    def _save_scalar(self, step: Step, name: str, value: Any) -> None:
-        try:
-            if isinstance(value, int | float):
-                step.save(name, float(value))
-            elif not any(
-                read(step, value, lambda s, number: s.save(name, number)) for read in self.scalar_readers
-            ):
-                from otel_ml.recording.reading import read_jax_scalar
-
-                if not read_jax_scalar(step, name, value):
-                    step.save(name, _as_float(value))
-        except Exception as error:  # The value is the user's, and so are the ways in which it can fail.
-            let_through(error)
-            warn_once(("scalar", name), f"the scalar {name!r} is not recorded: {error}")
-
-    def save_tensor(self, name: str, array: Any, collection: Collection | str | None) -> None:
-        """On steps that are due. With no interval set, also when the program keeps a slower pace."""
-        collection = collection.name if isinstance(collection, Collection) else collection
-        if not _is_name(name, "tensor") or not (collection is None or _is_name(collection, "collection")):
-            return
-        catalog, step = self.recorder.catalog, self._open_step()
-        mode, number, look = self._outlook(step)
-        lane = self.recorder.lane(mode)
-        last_read, last_call = self._history.get((mode, name), (None, number))
-        rare = number - last_call > 1 and self.recorder.pipeline.budget.summaries.free > 0
-        since = None if rare else last_read
-
-        def missed(use: Use) -> bool:
-            return lane.was_missed(use.schedules[mode], since, number)
-
-        if catalog.is_worth_a_look(name, collection, look, missed):
-            last_read = (
-                number if self._save_tensor(step, name, array, collection, look, missed) else last_read
-            )
-        if catalog.knows(name, collection):
-            self._history[mode, name] = last_read, number
-        if isinstance(step, Afterthought):
-            self.recorder.file_afterthought(step)
-
-    def _save_tensor(
-        self,
-        step: Step,
-        name: str,
-        value: Any,
-        collection: str | None,
-        look: Look,
-        missed: Callable[[Use], bool],
-    ) -> bool:
-        """Read those of its arrays that are due or were missed, and say whether there were any."""
-        from otel_ml.recording.reading import leaves_of
-
-        catalog, leaves = self.recorder.catalog, leaves_of(name, value)
-        found, off_schedule = [], {}
-        for leaf, route in catalog.route_leaves(name, collection, leaves).items():
-            extra = [use for use in route if missed(use)]
-            if uses := tuple(use for use in route if use in extra or use.due(look)):
-                earlier = step.readings.get(leaf)
-                also = tuple(map(catalog.use, earlier.uses if earlier else ()))
-                found.append((leaf, leaves[leaf], tuple(dict.fromkeys(also + uses))))
-                off_schedule[leaf] = (*(use.key for use in extra), *(earlier.off_schedule if earlier else ()))
-        readings = self.recorder.read(step, found, settled=False) if found else []
-        for reading in readings:
-            reading.by_hand, reading.off_schedule = True, off_schedule[reading.name]
-        return bool(readings)
-
-    def _outlook(self, step: Step) -> tuple[str, int, Look]:
-        """The mode and number that `step` has or is likely to get, and the schedules that may pick it."""
-        if isinstance(step, Pass):
-            loop = self.loop()
-            mode = loop.likely_mode(step)
-            return mode, self.recorder.lane(mode).upcoming, loop.look(step)
-        if isinstance(step, MarkedStep) and step.fetching:
-            lane = self.recorder.lane(step.mode)
-            return step.mode, lane.upcoming, [(step.mode, lane.due(lane.upcoming))]
-        return step.mode, step.number, [(step.mode, step.due)]
-
-    def _open_step(self) -> Step:
-        """Where a value that is saved now belongs."""
-        step = self.current()
-        if step is not None:
-            return step
-        loop = self.loops.thread.loop
-        return (loop.latest if loop is not None else None) or self.recorder.afterthought()
-
     def activity(self) -> Activity | None:
         """Called from another thread. None while no step has begun."""
         found = self._activity()
         return found._replace(phase=PHASE_NAMES[WAIT]) if found and self.recorder.waits.under_way else found
 
     def _activity(self) -> Activity | None:
-        step, last = self._newest, self.recorder.last
+        step, last = self.newest, self.recorder.last
         last_end = 0 if last is None else last.end
         if step is not None and not step.end:
             code = innermost_open(step.stamps) or getattr(step.loop, "phase", None)
@@ -318,11 +212,12 @@ class Run:
         return self.loops.undecided()
 
     def _likely_frameworks(self) -> tuple[str, ...]:
-        """One often imports another without using it."""
+        """The likeliest first. A program often imports a framework that it does not use."""
         habits = self.loops.habits
         return ("torch",) if habits.may_update or habits.trained else ("tensorflow", "jax", "torch")
 
     def settle_loop(self) -> None:
+        """The calling thread's loop is over, so its last steps can be decided."""
         if (loop := self.loops.thread.loop) is not None:
             loop.flush()
 
@@ -336,34 +231,3 @@ class Run:
             self.profiling.close()
         finally:
             self.recorder.close()
-
-
-def _is_name(name: object, kind: str) -> bool:
-    if isinstance(name, str) and 0 < len(name) <= MAX_NAME and (name.isascii() or _is_unicode(name)):
-        return True
-    shown = repr(name)[:80]
-    warn_once(
-        (kind, shown), f"{shown} is not recorded: a {kind}'s name is text of 1 to {MAX_NAME} characters"
-    )
-    return False
-
-
-def _is_unicode(text: str) -> bool:
-    return not any("\ud800" <= character <= "\udfff" for character in text)
-
-
-def _as_float(value: Any) -> float:
-    if isinstance(value, int | float):
-        return float(value)
-    if isinstance(value, str | bytes) or not (hasattr(value, "__float__") or hasattr(value, "__dlpack__")):
-        raise TypeError(f"it is a {type(value).__name__}, not a number")
-    if not (hasattr(value, "shape") or hasattr(value, "__dlpack__")):
-        return float(value)
-    from otel_ml import tensors
-
-    if any(length != 1 for length in tensors.shape_of(value)):
-        raise TypeError(f"it has the shape {tensors.shape_of(value)}; use save_tensor")
-    item = tensors.to_numpy(value).item()
-    if isinstance(item, str | bytes):
-        raise TypeError("it is text, not a number")
-    return float(item)

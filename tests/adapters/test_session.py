@@ -193,7 +193,7 @@ def test_the_verdict_names_the_exception_that_ends_the_program(tmp_path, code, t
     """
     said = python(script, tmp_path, check=False).stderr
     assert ("ended on KeyError; the last step was train step 2." in said) is told
-    assert ("no NaN" in said) is not told
+    assert ("no failed step" in said) is not told
 
 
 @pytest.mark.parametrize("left_in", [None, "/" + "t" * 75])

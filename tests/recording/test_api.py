@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import threading
 import time
@@ -188,6 +189,12 @@ def test_decorators_keep_each_kind_of_function():
         second.close()
     assert [step["phases"]["work"] for step in captured.steps("eval")] == [0, 1, 2, 2]
     assert not any("error" in span for span in captured.spans())
+
+
+def test_a_phase_is_named_after_any_callable():
+    with capture() as captured, otel_ml.step():
+        assert (otel_ml.phase(abs)(-1), otel_ml.phase(functools.partial(pow, 2))(3)) == (1, 8)
+    assert list(captured.steps()[0]["phases"]) == ["abs", "other", "partial"]
 
 
 def test_an_async_generator_may_be_closed_from_another_task(record):

@@ -142,10 +142,18 @@ def test_of_two_with_one_name_the_first_is_used(site, warnings_said):
     ]
 
 
-def test_it_cannot_take_the_name_of_one_of_ours(site, warnings_said):
-    site.install("raise ImportError", name="huggingface")
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("huggingface", "otel-ml has an adapter of that name"),
+        ("my-adapter", "its name must be that of its framework's module"),
+    ],
+)
+def test_a_name_that_it_cannot_have_is_refused(site, warnings_said, name, reason):
+    site.install("raise ImportError", name=name)
     (site.folder / "huggingface.py").touch()
     with capture():
         import_module("huggingface")
-    (warning,) = warnings_said()
-    assert warning.endswith("is not used: otel-ml has an adapter of that name")
+    assert warnings_said() == [
+        f"otel-ml: the adapter {name} of the package toy-adapter is not used: {reason}"
+    ]
