@@ -19,6 +19,8 @@ Function = Callable[..., Any]
 
 _passing: ContextVar[BaseException | None] = ContextVar("otel_ml_passing", default=None)
 _TARGET = "_otel_ml_target"
+# A warning's `stacklevel` skips the frames of a file so named, and thus still points at the program's line.
+_SKIPPED_FILE = "<otel_ml, skipped like importlib._bootstrap>"
 
 
 def is_passing(error: BaseException | None) -> bool:
@@ -45,8 +47,6 @@ def hook_into(
 
 
 def _hooked(original: Function, hook: Hook, patches: Patches, failed: Callable[[Exception], None]) -> Any:
-    @unconverted
-    @functools.wraps(original)
     def hooked(*args: Any, **kwargs: Any) -> Any:
         running: Running | None = None
         if patches.active and not (active.compiling is not None and active.compiling()):
@@ -68,7 +68,8 @@ def _hooked(original: Function, hook: Hook, patches: Patches, failed: Callable[[
         _resume(running, result, None, failed)
         return result
 
-    return hooked
+    hooked.__code__ = hooked.__code__.replace(co_filename=_SKIPPED_FILE)
+    return unconverted(functools.update_wrapper(hooked, original))
 
 
 def _resume(
@@ -145,6 +146,6 @@ def enclose({outer}):
     return forward
 """
     namespace: dict[str, Any] = {}
-    exec(compile(source, "<otel-ml>", "exec"), namespace)
+    exec(compile(source, _SKIPPED_FILE, "exec"), namespace)
     code: CodeType = namespace["enclose"](*like.co_freevars).__code__
     return code.replace(co_name=like.co_name)

@@ -4,6 +4,11 @@ import textwrap
 import pytest
 
 TOY = '''
+import warnings
+
+def old(model=None):
+    warnings.warn("It is old.", stacklevel=2)
+
 def decorated(function):
     def wrapper(*args, **kwargs):
         return function(*args, **kwargs)
@@ -24,6 +29,7 @@ def version():
 
 class Model:
     loss = 0
+    old = old
 
     def learn(self, batch):
         self.loss = 1 / batch

@@ -55,6 +55,18 @@ def test_every_kind_of_function_is_hooked_and_restored(toy, adapted):
     assert (vars(toy.Model), fit.__code__, fit.__kwdefaults__, vars(fit)) == before
 
 
+def test_a_warning_still_points_at_the_programs_line(toy, adapted):
+    def hook(*args):
+        yield
+
+    with adapted() as (adapter, _), pytest.warns(UserWarning) as caught:
+        adapter.around(toy.Model, "old", hook)
+        toy.Model().old()
+        adapter.around(toy, "old", hook)
+        toy.old()
+    assert [warning.filename for warning in caught] == [__file__] * 2
+
+
 def test_two_hooks_nest_and_one_may_pass(toy, adapted):
     seen, code = [], toy.fit.__code__
 
