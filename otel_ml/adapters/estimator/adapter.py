@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
 import weakref
@@ -17,6 +16,7 @@ from otel_ml.adapters import base
 from otel_ml.adapters.estimator import private
 from otel_ml.adapters.estimator.description import Description
 from otel_ml.adapters.estimator.hook import FirstHook, Hook, Sessions, safely
+from otel_ml.adapters.wrapping import wrap
 from otel_ml.recording.run import Run
 from otel_ml.telemetry.stamps import CHECKPOINT, PAUSE, now
 from otel_ml.telemetry.step import EVAL, LOSS, PREDICT, TRAIN
@@ -46,20 +46,25 @@ class EstimatorAdapter(base.Adapter):
         estimator = sys.modules[self.module].Estimator
         if private.model_fn_caller(estimator) is None:
             effect = "an Estimator is recorded only if it is given otel_ml.callback('estimator') as a hook"
-            self._wrap(estimator, "__init__", self._warning(f"Estimator.{private.CALL_MODEL_FN}", effect))
+            wrap(
+                self.patches,
+                estimator,
+                "__init__",
+                self._warning(f"Estimator.{private.CALL_MODEL_FN}", effect),
+            )
             return
-        self._wrap(estimator, private.CALL_MODEL_FN, self._call_model_fn)
-        self._wrap(estimator, "evaluate", self._evaluate)
-        self._wrap(estimator, "export_saved_model", self._save)
-        self._wrap(tf.compat.v1.train.Saver, "save", self._save)
-        self._wrap(tf.compat.v1.train.MonitoredSession, "__init__", self._make_session)
-        self._wrap(tf.compat.v1.train.MonitoredSession, "should_stop", self._should_stop)
-        self._wrap(tf.GradientTape, "gradient", self._tape_gradient)
+        wrap(self.patches, estimator, private.CALL_MODEL_FN, self._call_model_fn)
+        wrap(self.patches, estimator, "evaluate", self._evaluate)
+        wrap(self.patches, estimator, "export_saved_model", self._save)
+        wrap(self.patches, tf.compat.v1.train.Saver, "save", self._save)
+        wrap(self.patches, tf.compat.v1.train.MonitoredSession, "__init__", self._make_session)
+        wrap(self.patches, tf.compat.v1.train.MonitoredSession, "should_stop", self._should_stop)
+        wrap(self.patches, tf.GradientTape, "gradient", self._tape_gradient)
         if (module := private.gradients_module()) is not None:
-            self._wrap(module, private.DIFFERENTIATE, self._gradients)
+            wrap(self.patches, module, private.DIFFERENTIATE, self._gradients)
         else:
             effect = "an Estimator's gradients are recorded as they are applied, after any clipping"
-            self._wrap(estimator, "train", self._warning(private.DIFFERENTIATE, effect))
+            wrap(self.patches, estimator, "train", self._warning(private.DIFFERENTIATE, effect))
 
     def watch(self, model: Any, name: str | None) -> bool:
         if not isinstance(model, sys.modules[self.module].Estimator):
@@ -70,15 +75,6 @@ class EstimatorAdapter(base.Adapter):
     def missing(self, what: str, effect: str) -> None:
         """Estimator's package has no version of its own to name."""
         warn_once(("estimator", what), f"tensorflow {tf.__version__} has no {what}, so {effect}")
-
-    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        original, patches = getattr(owner, name), self.patches
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs) if patches.active else original(*args, **kwargs)
-
-        patches.replace(owner, name, wrapper)
 
     def _warning(self, what: str, effect: str) -> Callable[..., Any]:
         def around(original: Any, /, *args: Any, **kwargs: Any) -> Any:

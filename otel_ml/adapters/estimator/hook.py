@@ -9,19 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from otel_ml._faults import contain
 from otel_ml.adapters.estimator.description import Description
 from otel_ml.adapters.estimator.steps import Steps
+from otel_ml.adapters.wrapping import containing
 from otel_ml.recording.run import Run
 from otel_ml.telemetry.step import PREDICT
 
-
-def safely(action: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return action(*args)
-    except Exception as error:
-        contain(error, "watching an Estimator")
-        return None
+safely = containing("watching an Estimator")
 
 
 class Sessions:

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from otel_ml._cost import Stopwatch, is_sampled
-from otel_ml.adapters.base import Adapter, Patches, at_work
-from otel_ml.adapters.keras import notes, private
+from otel_ml.adapters.base import Adapter, Patches
+from otel_ml.adapters.keras import private
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.fitting import Fitting
 from otel_ml.adapters.keras.notes import here, safely
+from otel_ml.adapters.wrapping import wrap
 from otel_ml.recording.run import Run
 from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN
 
@@ -41,17 +42,17 @@ class KerasAdapter(Adapter):
     def instrument(self) -> None:
         if self._functions is None:
             if hasattr(keras, "Model"):
-                notes.wrap(self.patches, keras.Model, "fit", self._unsupported_fit)
+                wrap(self.patches, keras.Model, "fit", self._unsupported_fit)
             return
         self.automatic = True
-        self._functions.install(self.patches)
-        wrap, callbacks = partial(notes.wrap, self.patches), keras.callbacks.CallbackList
+        patches, callbacks = self.patches, keras.callbacks.CallbackList
+        self._functions.install(patches)
         for mode, (loop, verb) in _LOOPS.items():
-            wrap(self._trainer, loop, partial(self._loop, mode))
-            wrap(self._trainer, f"{verb}_on_batch", partial(self._on_batch, mode))
-            wrap(callbacks, f"on_{verb}_batch_begin", partial(_batch_begin, mode))
-            wrap(callbacks, f"on_{verb}_batch_end", partial(_batch_end, mode))
-        wrap(callbacks, "on_epoch_end", _epoch_end)
+            wrap(patches, self._trainer, loop, partial(self._loop, mode))
+            wrap(patches, self._trainer, f"{verb}_on_batch", partial(self._on_batch, mode))
+            wrap(patches, callbacks, f"on_{verb}_batch_begin", partial(_batch_begin, mode))
+            wrap(patches, callbacks, f"on_{verb}_batch_end", partial(_batch_end, mode))
+        wrap(patches, callbacks, "on_epoch_end", _epoch_end)
 
     def uninstrument(self) -> None:
         while self.by_callback:
@@ -70,8 +71,6 @@ class KerasAdapter(Adapter):
             return None
         if not self.automatic and not self.by_callback:
             self._functions.install(patches)
-        if (tensorflow := at_work.get("tensorflow")) is not None:
-            tensorflow.keras_takes_over()  # type: ignore[attr-defined]
         if isinstance(outer := here.listener, Fitting) and outer.model is model and not outer.in_callbacks:
             outer.epoch_ends()  # Keras validates before it says so.
         self._functions.prepare(model, mode, patches)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import sys
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import keras
 
 from otel_ml.adapters.base import Patches, at_work
-from otel_ml.adapters.keras.adapter import KerasAdapter
 from otel_ml.adapters.keras.fitting import Fitting
 from otel_ml.adapters.keras.notes import here, safely
 from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN
+
+if TYPE_CHECKING:
+    from otel_ml.adapters.keras.adapter import KerasAdapter
 
 
 class Callback(keras.callbacks.Callback):
@@ -61,8 +63,8 @@ class Callback(keras.callbacks.Callback):
     on_test_batch_end = on_predict_batch_end = on_train_batch_end
 
     def _start(self, mode: str) -> None:
-        adapter = at_work.get("keras")
-        if not isinstance(adapter, KerasAdapter) or adapter.automatic:
+        adapter = cast("KerasAdapter | None", at_work.get("keras"))
+        if adapter is None or adapter.automatic:
             return
         frames = _frames()
         while adapter.by_callback and adapter.by_callback[-1][0] not in frames:

@@ -9,11 +9,12 @@ from typing import Any
 
 import keras
 
-from otel_ml.adapters.base import Adapter, Patches
+from otel_ml.adapters.base import Adapter, Patches, at_work
 from otel_ml.adapters.keras import notes, private
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.notes import here, safely
 from otel_ml.adapters.keras.taps import Taps
+from otel_ml.adapters.wrapping import wrap
 from otel_ml.telemetry.stamps import DATA, now
 from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN
 
@@ -27,26 +28,24 @@ _made: weakref.WeakKeyDictionary[Function, weakref.ref[Capture] | None] = weakre
 class Functions:
     def __init__(self, adapter: Adapter, capture: Capture, trainer: type) -> None:
         self._adapter, self._capture, self._trainer = adapter, capture, trainer
-        self._taps = Taps(capture)
         self.backend: str = keras.backend.backend()
+        self._taps = Taps(capture, _tracer_of(self.backend))
 
     def install(self, patches: Patches) -> None:
         self._taps.install(patches)
         if self.backend == "torch":
-            notes.wrap(patches, self._trainer, "make_train_function", self._make_on_torch("train_function"))
-            notes.wrap(patches, self._trainer, "make_test_function", self._make_on_torch("test_function"))
+            wrap(patches, self._trainer, "make_train_function", self._make_on_torch("train_function"))
+            wrap(patches, self._trainer, "make_test_function", self._make_on_torch("test_function"))
             if (iterator := private.epoch_iterator()) is not None:
-                notes.wrap(patches, iterator, "__next__", _fetch)
+                wrap(patches, iterator, "__next__", _fetch)
         elif hasattr(self._trainer, "_make_function"):
-            notes.wrap(patches, self._trainer, "_make_function", self._make)
+            wrap(patches, self._trainer, "_make_function", self._make)
 
     def prepare(self, model: Any, mode: str, patches: Patches) -> None:
         """A function that was compiled before our patches, or for other collections, is made anew."""
-        if self.backend == "tensorflow":
-            from otel_ml.adapters.tensorflow import graphs
-
-            if not graphs.install(patches):
-                graphs.say_unreadable()
+        tensorflow: Any = at_work.get("tensorflow")
+        if tensorflow is not None:
+            tensorflow.keras_takes_over(patches if self.backend == "tensorflow" else None)
         if self.backend != "torch" and not hasattr(self._trainer, "_make_function"):
             self._adapter.missing(
                 "`Trainer._make_function`", "`fit` records no batch sizes, and on JAX no gradients"
@@ -94,6 +93,19 @@ class Functions:
             return result
 
         return make
+
+
+def _tracer_of(backend: str) -> notes.Tracer:
+    if backend == "jax":
+        from otel_ml.adapters.keras import on_jax
+
+        return on_jax.tracer
+    return notes.tensorflow_tracer if backend == "tensorflow" else _torch_tracer
+
+
+def _torch_tracer() -> list[notes.Note] | None:
+    """Outside Keras's loops the notes are let go: any other loop on torch is the PyTorch adapter's."""
+    return [] if here.listener is None else None
 
 
 def _announced(batches: Any, taps: Taps) -> Any:

@@ -8,16 +8,13 @@ nothing here belongs to one.
 from __future__ import annotations
 
 import enum
-import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from otel_ml._faults import contain, warn_once
-from otel_ml.adapters.base import Patches
+from otel_ml.adapters.wrapping import containing
 
 Variables = tuple["weakref.ref[Any]", ...]
 
@@ -227,34 +224,4 @@ def offer(tracer: Tracer, make: Callable[[bool], Iterator[Note] | Sequence[Note]
         hearer.take(notes)
 
 
-def safely(action: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return action(*arguments)
-    except Exception as error:
-        contain(error, "watching Keras or TensorFlow")
-        return None
-
-
-def wrap(patches: Patches, owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """`around` takes the original, then its arguments. AutoGraph leaves the wrapper unconverted."""
-    if (original := getattr(owner, name, None)) is None:
-        _say_missing(owner, name)
-        return
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if patches.active else original(*args, **kwargs)
-
-    wrapper.autograph_info__ = None  # type: ignore[attr-defined]
-    patches.replace(owner, name, wrapper)
-
-
-def _say_missing(owner: Any, name: str) -> None:
-    framework = getattr(owner, "__module__", owner.__name__).partition(".")[0]
-    version = getattr(sys.modules.get(framework), "__version__", "(of unknown version)")
-    what = f"`{owner.__name__}.{name}`"
-    warn_once((framework, what), f"{framework} {version} has no {what}, so what it showed is not recorded")
-
-
-def argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
-    return args[position] if len(args) > position else kwargs.get(name)
+safely = containing("watching Keras or TensorFlow")

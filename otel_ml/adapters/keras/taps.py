@@ -14,7 +14,8 @@ import keras
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.keras import arrays, notes, private, probes
 from otel_ml.adapters.keras.capture import Capture
-from otel_ml.adapters.keras.notes import Board, Kind, Note, Rows, Update, argument, here, safely
+from otel_ml.adapters.keras.notes import Board, Kind, Note, Rows, Tracer, Update, here, safely
+from otel_ml.adapters.wrapping import argument, wrap
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording import active
 from otel_ml.recording.run import MarkedStep
@@ -25,8 +26,8 @@ MAX_MODEL_NAMES = 10_000
 
 
 class Taps:
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
+    def __init__(self, capture: Capture, tracer: Tracer) -> None:
+        self._capture, self._tracer = capture, tracer
         self._backend = keras.backend.backend()
         self._wrapped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._activations = probes.Activations()
@@ -38,17 +39,15 @@ class Taps:
     def install(self, patches: Patches) -> None:
         base = private.defining(keras.optimizers.Optimizer, "apply")
         for optimizer in (base, keras.optimizers.LossScaleOptimizer):
-            notes.wrap(patches, optimizer, "apply", self._apply)
+            wrap(patches, optimizer, "apply", self._apply)
             if self._backend == "jax":
-                notes.wrap(patches, optimizer, "stateless_apply", self._stateless_apply)
-        notes.wrap(patches, base, "__init__", self._optimizer_made)
-        notes.wrap(patches, keras.metrics.Mean, "update_state", self._mean_updated)
-        notes.wrap(patches, keras.losses.Loss, "__call__", self._loss_called)
-        notes.wrap(patches, keras.layers.Layer, "__call__", self._layer_called)
+                wrap(patches, optimizer, "stateless_apply", self._stateless_apply)
+        wrap(patches, base, "__init__", self._optimizer_made)
+        wrap(patches, keras.metrics.Mean, "update_state", self._mean_updated)
+        wrap(patches, keras.losses.Loss, "__call__", self._loss_called)
+        wrap(patches, keras.layers.Layer, "__call__", self._layer_called)
         if self._backend == "jax":  # The model itself is called within `grad`, where no value can leave.
-            notes.wrap(
-                patches, private.defining(keras.Model, "compute_metrics"), "compute_metrics", self._scored
-            )
+            wrap(patches, private.defining(keras.Model, "compute_metrics"), "compute_metrics", self._scored)
 
     def batch_done(self, data: Any) -> None:
         inputs = data[0] if isinstance(data, tuple | list) and data else data
@@ -57,15 +56,6 @@ class Taps:
         self._offer(
             lambda wanted: [*self.named(wanted, "inputs", inputs), Note(Kind.BATCH, None, [_length(inputs)])]
         )
-
-    def _tracer(self) -> list[Note] | None:
-        if self._backend == "tensorflow":
-            return notes.tensorflow_tracer()
-        if self._backend == "jax":
-            from otel_ml.adapters.keras import on_jax
-
-            return on_jax.tracer()
-        return [] if here.listener is None else None  # Any other loop on torch is the PyTorch adapter's.
 
     def _offer(self, make: Callable[[bool], Any]) -> None:
         if not self._in_dynamo() and not self._only_shapes():

@@ -9,7 +9,8 @@ from mxnet.ndarray import NDArray
 from otel_ml.adapters.mxnet import private
 from otel_ml.adapters.mxnet.batches import first_array
 from otel_ml.adapters.mxnet.context import Context, Notes, Root
-from otel_ml.adapters.mxnet.wrapping import End, argument
+from otel_ml.adapters.mxnet.wrapping import End
+from otel_ml.adapters.wrapping import argument
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Pass
 from otel_ml.telemetry.stamps import BACKWARD, now

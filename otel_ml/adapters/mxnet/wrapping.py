@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from otel_ml._faults import contain
 from otel_ml.adapters.base import Patches
+from otel_ml.adapters.wrapping import containing
 
 if TYPE_CHECKING:
     from otel_ml.adapters.mxnet.engine import Engine
@@ -27,16 +27,7 @@ class Nesting(threading.local):
     inside: Inside | None = None  # The model that is running, if the blocks within it are looked at.
 
 
-def argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, name: str) -> Any:
-    return args[index] if len(args) > index else kwargs.get(name)
-
-
-def safely(action: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return action(*args)
-    except Exception as error:
-        contain(error, "watching MXNet")
-        return None
+safely = containing("watching MXNet")
 
 
 def wrap(

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from otel_ml.adapters.base import Adapter
-from otel_ml.adapters.sklearn import calls
-
-_EFFECTS = {
-    "_BaseComposition": "its pipelines are not timed",
-    "Parallel": "what runs under n_jobs is not timed, and model selection counts as prediction",
-}
+from otel_ml.adapters.sklearn import calls, workers
 
 
 class ScikitLearnAdapter(Adapter):
     patches_late = True
 
     def instrument(self) -> None:
-        for what in calls.instrument(self.patches):
-            self.missing(what, _EFFECTS[what])
+        if calls.is_instrumented():  # The run has begun inside a worker's task.
+            return
+        if not calls.instrument(self.patches):
+            self.missing("_BaseComposition", "its pipelines are not timed")
+        if not workers.instrument(self.patches):
+            effect = "what runs under n_jobs is not timed, and model selection counts as prediction"
+            self.missing("Parallel", effect)

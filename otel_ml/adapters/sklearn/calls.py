@@ -10,8 +10,8 @@ from typing import Any
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.sklearn import composites, private
 from otel_ml.adapters.sklearn.composites import Stages
+from otel_ml.adapters.sklearn.entries import Entry
 from otel_ml.adapters.sklearn.scopes import NO_STAGES, Roster, Scope, scope
-from otel_ml.adapters.sklearn.workers import Entry, Tasks
 from otel_ml.adapters.stages.guards import Guard, Guarded, Timing, first_of, size_of
 from otel_ml.adapters.stages.hooks import Hooks
 from otel_ml.adapters.stages.naming import Path, names_of
@@ -34,18 +34,17 @@ _component = lru_cache(maxsize=1024)(Component)
 _hooks: Hooks | None = None  # The latest. A method that the program holds may outlive a run, as at a fork.
 
 
-def instrument(patches: Patches) -> list[str]:
-    """Returns the hook points that are missing. It does nothing where it is in effect already."""
+def instrument(patches: Patches) -> bool:
+    """False if the composites' base class is missing."""
     global _hooks
-    if _hooks is not None and _hooks.patches.active:
-        return []
     _hooks = Hooks(patches, _is_wanted, _choose)
-    base, parallel = private.base_of_composites(), private.parallel_class()
-    if base is not None:
+    if (base := private.base_of_composites()) is not None:
         _hooks.add_family(base, _METHODS, only=composites.list_name)
-    if parallel is not None:
-        Hooks(patches, lambda _: True, Tasks.choose).add(parallel, ("__call__",))
-    return [name for name, found in (("_BaseComposition", base), ("Parallel", parallel)) if found is None]
+    return base is not None
+
+
+def is_instrumented() -> bool:
+    return _hooks is not None and _hooks.patches.active
 
 
 def hook_stages(stages: Stages) -> None:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from otel_ml.adapters.sklearn.composites import Stages
+from otel_ml.adapters.sklearn.entries import Entry
 from otel_ml.adapters.stages.naming import Path
-
-if TYPE_CHECKING:
-    from otel_ml.adapters.sklearn.workers import Entry
 
 
 class Roster:

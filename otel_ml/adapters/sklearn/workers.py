@@ -16,12 +16,13 @@ from typing import Any, ClassVar
 
 from otel_ml._faults import contain
 from otel_ml.adapters.base import Patches
-from otel_ml.adapters.sklearn import composites, private
+from otel_ml.adapters.sklearn import calls, composites, private
 from otel_ml.adapters.sklearn.composites import Stages
+from otel_ml.adapters.sklearn.entries import Entry, count
 from otel_ml.adapters.sklearn.scopes import Roster, Scope, scope
 from otel_ml.adapters.stages.guards import Guard, Guarded
-from otel_ml.recording.components import Block, Call, Carried, Component, current, record
-from otel_ml.telemetry.stamps import now
+from otel_ml.adapters.stages.hooks import Hooks
+from otel_ml.recording.components import Carried, current
 from otel_ml.telemetry.step import EVAL
 
 # What these packages' tasks do with a model, apart from fitting it, is to evaluate it.
@@ -30,31 +31,11 @@ _EVALUATING = tuple(
 )
 
 
-class Entry:
-    """A call in a worker process, and the block that times it. The clock is the whole machine's."""
-
-    def __init__(self, name: str, mode: str | None, size: int | None, estimator: object) -> None:
-        self.name, self.mode, self.size = name, mode, size
-        self.start = self.end = 0
-        self.error: str | None = None
-        self.inside: list[Entry] = []
-        # The program's own components count in the worker. In this uncounted call they get its pipeline
-        # and mode, and a stage's marked class does not count a second time.
-        self._block = (
-            None if estimator is None else Block(Component(name, histogram=None), mode, size, estimator)
-        )
-
-    def __enter__(self) -> None:
-        if self._block is not None:
-            self._block.__enter__()
-        self.start = now()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.end = now()
-        self.error = type(error).__name__ if isinstance(error, Exception) else None
-        block, self._block = self._block, None
-        if block is not None:
-            block.__exit__(kind, error, traceback)
+def instrument(patches: Patches) -> bool:
+    """False if there is no `Parallel` to patch."""
+    if (parallel := private.parallel_class()) is not None:
+        Hooks(patches, lambda _: True, Tasks.choose).add(parallel, ("__call__",))
+    return parallel is not None
 
 
 class Tasks(Guard):
@@ -125,12 +106,12 @@ class _Noting(Guard):
     """A worker outlives the run, so it is patched only for the length of the task."""
 
     def __init__(self, ticket: int, bare: Scope, stages: Stages) -> None:
-        from otel_ml.adapters.sklearn import calls
-
         self._ticket, self._patches = ticket, Patches()
         self._log: list[Entry] = []
         super().__init__(scope, bare._replace(roster=Roster(stages), log=self._log))
-        calls.instrument(self._patches)
+        if not calls.is_instrumented():
+            calls.instrument(self._patches)
+            instrument(self._patches)
         calls.hook_stages(stages)
 
     def __exit__(self, *error: Any) -> None:
@@ -154,15 +135,7 @@ class _Result:
 def _arrived(ticket: int, log: list[Entry], result: Any) -> Any:
     try:
         if (tasks := Tasks.by_ticket.get(ticket)) is not None:
-            _count(log, tasks.call)
+            count(log, tasks.call)
     except Exception as error:
         contain(error, "counting a worker's calls")
     return result
-
-
-def _count(log: list[Entry], outer: Call | None) -> None:
-    for entry in log:
-        component = Component(entry.name, mode=entry.mode)
-        call = record(component, entry.start, entry.end, outer=outer, error=entry.error, size=entry.size)
-        if call is not None:
-            _count(entry.inside, call)

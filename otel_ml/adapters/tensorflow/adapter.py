@@ -10,16 +10,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from otel_ml.adapters.base import Adapter, at_work
+from otel_ml.adapters.base import Adapter, Patches, at_work
 from otel_ml.adapters.keras import notes
 from otel_ml.adapters.keras.capture import Capture
-from otel_ml.adapters.keras.notes import Board, Kind, Listener, Note, Rows, argument, safely
+from otel_ml.adapters.keras.notes import Board, Kind, Listener, Note, Rows, safely
 from otel_ml.adapters.keras.private import whole
 from otel_ml.adapters.tensorflow import graphs, private
 from otel_ml.adapters.tensorflow.nesting import Nesting
 from otel_ml.adapters.tensorflow.replicas import Replicas
 from otel_ml.adapters.tensorflow.retraces import Retraces
 from otel_ml.adapters.tensorflow.tape_loop import TapeLoop
+from otel_ml.adapters.wrapping import argument, wrap
 from otel_ml.recording.run import Run
 from otel_ml.telemetry.stamps import BACKWARD, FORWARD, now
 
@@ -48,12 +49,12 @@ class TensorFlowAdapter(Adapter):
         self._reads_traces = graphs.install(patches)
         patches.replace(Board, "outside_keras", staticmethod(self._listener))
         patches.replace(graphs, "retraces", Retraces(self.run))
-        notes.wrap(patches, tf.GradientTape, "__enter__", self._tape_entered)
-        notes.wrap(patches, tf.GradientTape, "__exit__", self._tape_left)
-        notes.wrap(patches, tf.GradientTape, "gradient", self._gradient)
-        notes.wrap(patches, tf.distribute.Strategy, "run", self._strategy_run)
+        wrap(patches, tf.GradientTape, "__enter__", self._tape_entered)
+        wrap(patches, tf.GradientTape, "__exit__", self._tape_left)
+        wrap(patches, tf.GradientTape, "gradient", self._gradient)
+        wrap(patches, tf.distribute.Strategy, "run", self._strategy_run)
         if hasattr(tf.summary, "scalar"):
-            notes.wrap(patches, tf.summary, "scalar", _summary)
+            wrap(patches, tf.summary, "scalar", _summary)
 
     def uninstrument(self) -> None:
         try:
@@ -67,7 +68,10 @@ class TensorFlowAdapter(Adapter):
             self._capture.watch(model, name)
         return is_ours
 
-    def keras_takes_over(self) -> None:
+    def keras_takes_over(self, patches: Patches | None) -> None:
+        """One of its loops begins. It gives `patches` if that runs on TensorFlow, to have its graphs read."""
+        if patches is not None and not graphs.install(patches):
+            graphs.say_unreadable()
         if self._thread.loop is not None and not self._thread.loop.tapes:
             self._thread.loop.close()
 

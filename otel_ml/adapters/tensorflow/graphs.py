@@ -21,6 +21,7 @@ from otel_ml.adapters.keras import notes
 from otel_ml.adapters.keras.notes import PROBES, Board, Kind, Listener, Note, Packing, Postpone, Relay, safely
 from otel_ml.adapters.tensorflow import lean, private
 from otel_ml.adapters.tensorflow.retraces import Retraces
+from otel_ml.adapters.wrapping import wrap
 from otel_ml.telemetry.stamps import DATA, now
 
 Original = Callable[..., Any]
@@ -65,22 +66,22 @@ def install(patches: Patches) -> bool:
     if Board.tensorflow_tracer is not None:
         return Board.tensorflow_tracer is _tracer
     if private.Iterator is not None:
-        notes.wrap(patches, private.Iterator, "__next__", _fetch)
-        notes.wrap(patches, private.Iterator, "get_next_as_optional", _fetch)
+        wrap(patches, private.Iterator, "__next__", _fetch)
+        wrap(patches, private.Iterator, "get_next_as_optional", _fetch)
     if not private.can_read_traces():
         patches.replace(
             Board, "tensorflow_tracer", staticmethod(lambda: None if tf.executing_eagerly() else [])
         )
         return False
     patches.replace(Board, "tensorflow_tracer", staticmethod(_tracer))
-    notes.wrap(patches, private.Function, "__call__", _call)
-    notes.wrap(patches, private.func_graph, "func_graph_from_py_func", _trace)
+    wrap(patches, private.Function, "__call__", _call)
+    wrap(patches, private.func_graph, "func_graph_from_py_func", _trace)
     make = private.ConcreteFunction.from_func_graph.__func__
     patches.replace(private.ConcreteFunction, "from_func_graph", classmethod(_concrete(make)))
-    notes.wrap(patches, private.ConcreteFunction, "_call_flat", _run)
-    notes.wrap(patches, private.FunctionType, "pack_output", _pack_output)
+    wrap(patches, private.ConcreteFunction, "_call_flat", _run)
+    wrap(patches, private.FunctionType, "pack_output", _pack_output)
     if hasattr(private.vectorizing, "_pfor_impl"):
-        notes.wrap(patches, private.vectorizing, "_pfor_impl", _vectorize)
+        wrap(patches, private.vectorizing, "_pfor_impl", _vectorize)
     return True
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import xgboost
 
 from otel_ml._cost import Stopwatch, is_sampled
-from otel_ml._faults import contain
 from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.wrapping import argument
 from otel_ml.adapters.xgboost import private
 from otel_ml.adapters.xgboost.callback import CALLBACK, Callback
-from otel_ml.adapters.xgboost.rounds import Rounds
+from otel_ml.adapters.xgboost.rounds import Rounds, safely
 from otel_ml.adapters.xgboost.training import Training
 from otel_ml.recording.api import phase
 from otel_ml.recording.run import Run
@@ -53,7 +53,7 @@ class XGBoostAdapter(Adapter):
     def _inserting(self, original: Method) -> Method:
         def before_training(container: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self.patches.active:
-                self._inserts = _contained(private.put_first, CALLBACK, container)
+                self._inserts = safely(private.put_first, CALLBACK, container)
             return original(container, *args, **kwargs)
 
         return before_training
@@ -64,7 +64,7 @@ class XGBoostAdapter(Adapter):
                 return original(*args, **kwargs)
             except BaseException as error:
                 if self.patches.active:
-                    _contained(self.rounds.fail, args[1] if len(args) > 1 else kwargs.get("model"), error)
+                    safely(self.rounds.fail, argument(args, kwargs, 1, "model"), error)
                 raise
 
         return run_callbacks
@@ -75,7 +75,7 @@ class XGBoostAdapter(Adapter):
         def boost(booster: Any, /, *args: Any, **kwargs: Any) -> Any:
             training, alone = thread.training, None
             if patches.active and (training is None or training.closed):
-                training = alone = _contained(self._begin_alone, booster, args, kwargs)
+                training = alone = safely(self._begin_alone, booster, args, kwargs)
             if training is None or not patches.active:
                 return original(booster, *args, **kwargs)
             stopwatch = is_sampled() and Stopwatch(original)
@@ -83,13 +83,13 @@ class XGBoostAdapter(Adapter):
                 with boosting:
                     result = (stopwatch or original)(booster, *args, **kwargs)
             except BaseException as error:
-                _contained(self.rounds.fail, booster, error)
+                safely(self.rounds.fail, booster, error)
                 raise
             if stopwatch:
                 stopwatch.stop()
             if alone is not None:
-                _contained(alone.round_is_evaluated)
-                _contained(alone.finish)
+                safely(alone.round_is_evaluated)
+                safely(alone.finish)
             return result
 
         return boost
@@ -120,14 +120,6 @@ class XGBoostAdapter(Adapter):
             return result
 
         return timed
-
-
-def _contained(action: Callable[..., Any], *args: Any) -> Any:
-    try:
-        return action(*args)
-    except Exception as error:
-        contain(error, "recording a boosting round")
-        return None
 
 
 def make_callback(name: str) -> Callback:

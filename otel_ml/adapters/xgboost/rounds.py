@@ -7,10 +7,13 @@ import threading
 from typing import Any
 
 from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.wrapping import containing
 from otel_ml.adapters.xgboost import private
 from otel_ml.adapters.xgboost.capture import add_collections
 from otel_ml.adapters.xgboost.metrics import History
 from otel_ml.adapters.xgboost.training import Training
+
+safely = containing("recording a boosting round")
 
 
 class _Thread(threading.local):
