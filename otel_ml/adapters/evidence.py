@@ -84,6 +84,8 @@ class Movement(NamedTuple):
     size: float  # and of the weights before it.
     pushed: bool  # Its gradient is not zero.
     still: bool  # It is as it was at the last summarised step.
+    rate: float | None = None  # Its group's learning rate.
+    resting: bool = False  # Its model is in evaluation mode, and no optimizer holds any of it.
 
 
 def note_updates(step: Step, movements: Iterable[Movement]) -> None:
@@ -94,11 +96,15 @@ def note_updates(step: Step, movements: Iterable[Movement]) -> None:
             for each in pushed
             if each.owned and each.size > 0 and math.isfinite(each.change / each.size)
         }
+        rates = {each.name: each.rate for each in pushed if each.rate is not None}
+        resting = [each.name for each in pushed if each.resting]
         step.note(
             UPDATES,
             ratios=ratios,
             unchanged=[each.name for each in pushed if each.still],
             unowned=[each.name for each in pushed if each.still and not each.owned],
+            **({"rates": rates} if len(set(rates.values())) > 1 else {}),
+            **({"resting": resting} if resting else {}),
         )
 
 

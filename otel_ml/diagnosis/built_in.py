@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from otel_ml.diagnosis.finding import Finding
+from otel_ml.diagnosis.names import TRAIN
 
 if TYPE_CHECKING:
     from otel_ml.diagnosis.context import Context
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
     from otel_ml.store.notes import Note
     from otel_ml.store.run import Run
     from otel_ml.store.table import StepBlock
-
-TRAIN = "train"
 
 
 class BuiltIn:

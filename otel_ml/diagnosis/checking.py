@@ -21,6 +21,7 @@ from otel_ml.store.errors import RunError
 from otel_ml.store.incidents import describe_failure
 from otel_ml.store.notes import FAILURE, FINDING, RULES, Note
 from otel_ml.store.run import Run
+from otel_ml.store.streams import Streams
 from otel_ml.store.table import StepBlock
 
 Progress = Callable[[float], None]
@@ -54,9 +55,7 @@ class Checker:
         self._progress = progress
         streams.refresh(force=True)
         # The index of a long run of ours is large, and tells nothing that its streams do not.
-        ours = any(
-            streams.segments(worker, each) for worker in streams.workers for each in ("steps", "notes")
-        )
+        ours = any(_has_streams(streams, worker) for worker in streams.workers)
         workers = streams.workers if ours else run.workers()
         ranks = max(run.num_workers, sum(layout.host_of(worker) is None for worker in workers))
         for worker in workers:
@@ -140,6 +139,11 @@ class Checker:
         self._read += amount
         if self._progress is not None:
             self._progress(min(self._read / self._total, 1.0))
+
+
+def _has_streams(streams: Streams, worker: str) -> bool:
+    written = any(streams.segments(worker, stream) for stream in ("steps", "notes"))
+    return written or any(streams.undecided(worker))
 
 
 def _needs(rule: Kind) -> str:

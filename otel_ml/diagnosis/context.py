@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from otel_ml.collections import ModeKeys
+from otel_ml.diagnosis.experience import Experience
+from otel_ml.diagnosis.names import BATCH_SIZE, CHECKPOINT, LEARNING_RATE, LOSS, TOKENS, TRAIN, WAIT
+from otel_ml.diagnosis.provenance import is_adapted, were_trained
 from otel_ml.diagnosis.sampling import Sample, median
-from otel_ml.diagnosis.snapshot import Floats
+from otel_ml.diagnosis.snapshot import Floats, Snapshot
 from otel_ml.store.table import Ints, StepBlock, join
-
-LOSS, LEARNING_RATE, GRAD_NORM = "loss", "learning_rate", "grad_norm"
-BATCH_SIZE, TOKENS = "batch_size", "tokens"
-DATA, WAIT, CHECKPOINT = "data", "wait", "checkpoint"
 
 _SETTLING_STEPS = 3  # These start workers, compile and fill caches.
 _SHORTEST_STRETCH, _STRETCHES_A_REVIEW = 8, 4
+_SWEEP = 1000  # A search for the learning rate raises it at least so many times.
 
 
 class Stretch(NamedTuple):
@@ -43,12 +44,14 @@ class Context:
         self.worker, self.ranks = worker, ranks
         self.compared = compared  # Other ranks' data will be laid beside this one's.
         self.own_share = 1.0  # Of the time, in which the program was not kept from a processor.
+        self.experience = Experience()
         self.begin(resumed=False)
         self._untouched = True
 
     def begin(self, resumed: bool) -> None:
         """Another training starts."""
-        self.resumed = resumed  # The model was trained before.
+        self.resumed = resumed  # The model was trained before, in this run or an earlier one.
+        self.pretrained = False  # Its first weights look it.
         self._untouched = False
         self.first_step: int | None = None
         self.step = -1  # The latest train step.
@@ -59,14 +62,25 @@ class Context:
         self.learning_rate = math.nan
         self.batch_size = math.nan  # The first step's.
         self.warmed_up = -1  # The last step at which the learning rate rose to a new height.
+        self.rate_jumps: deque[int] = deque(maxlen=64)  # Steps at which it went far above all before.
         self.stretches: list[Stretch] = []  # Those that are new at this review.
-        self._top_rate = math.nan
+        self._first_rate = self._top_rate = math.nan
         self._timed: list[StepBlock] = []
         self._shares: list[float] = []
 
     @property
     def warming_up(self) -> bool:
         return self.warmed_up >= max(self.step - 1, 0)
+
+    @property
+    def swept_the_rate(self) -> bool:
+        """It rose all the way, as in a search for the best rate, which goes on until the loss blows up."""
+        return self.warming_up and self._top_rate >= _SWEEP * self._first_rate > 0
+
+    @property
+    def has_moving_target(self) -> bool:
+        """A game's loss, or one on data that the model gathers itself, is no measure of progress."""
+        return self.adversarial or self.experience.is_gathered
 
     @property
     def first_loss(self) -> float:
@@ -79,7 +93,10 @@ class Context:
         return sound and median(self.losses.values[-9:]) < 0.5 * self.first_loss
 
     def add(self, block: StepBlock) -> None:
-        """Train steps."""
+        if block.mode is not ModeKeys.TRAIN:
+            self.experience.add_inference(block)
+            return
+        self.experience.add_training(block)
         if len(block.steps):
             self.first_step = int(block.steps[0]) if self.first_step is None else self.first_step
             self.resumed |= self._untouched and self.first_step > 0
@@ -98,12 +115,18 @@ class Context:
         if LEARNING_RATE in block.scalars:
             self._follow_rate(*block.scalars[LEARNING_RATE])
 
+    def add_tensors(self, tensors: Snapshot) -> None:
+        if tensors.mode == TRAIN and tensors.step == self.first_step:
+            self.pretrained = were_trained(tensors) or is_adapted(tensors)
+
     def _follow_rate(self, steps: Ints, rates: Floats) -> None:
         self.learning_rate = float(rates[-1])
         top = int(rates.argmax())
         if math.isnan(self._top_rate):
-            self._top_rate = float(rates[0])
+            self._first_rate = self._top_rate = float(rates[0])
         if rates[top] > self._top_rate:
+            before = np.maximum.accumulate(np.r_[self._top_rate, rates[:-1]])
+            self.rate_jumps.extend(steps[rates > 2 * before].tolist())
             self._top_rate, self.warmed_up = float(rates[top]), int(steps[top])
 
     def close_stretches(self) -> None:

@@ -9,8 +9,8 @@ import re
 import runpy
 from typing import TYPE_CHECKING
 
-from otel_ml.diagnosis.built_in import TRAIN
 from otel_ml.diagnosis.given import Tensors, read_only
+from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.rule import HOOKS, Rule
 from otel_ml.settings import values
 from otel_ml.settings.given import Given, SettingError

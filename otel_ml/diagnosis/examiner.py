@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from otel_ml.collections import ModeKeys
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
+from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.context import Context
 from otel_ml.diagnosis.custom import Custom
 from otel_ml.diagnosis.finding import Finding
+from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.rulebook import Kind, Rulebook
 from otel_ml.diagnosis.snapshot import Snapshot
 from otel_ml.store.components import ComponentStats
@@ -71,7 +72,7 @@ class Examiner:
             if block.mode is not ModeKeys.TRAIN or not len(block.steps):
                 self._pass_on_steps(block)
             elif np.any(block.steps[1:] < block.steps[:-1]):  # Several threads train.
-                self._take_in_pieces(cut(block, None, None, np.argsort(block.steps, kind="stable")))
+                self._take_in_pieces(_cut(block, None, None, np.argsort(block.steps, kind="stable")))
             else:
                 self._take_in_pieces(block)
 
@@ -87,7 +88,7 @@ class Examiner:
                 end = min(end, max(int(steps.searchsorted(step + (place != _BEFORE))), row + 1))
             stop = int(steps[end]) if end < len(steps) else None
             whole = start is None and stop is None
-            self._pass_on_steps(block if whole else cut(block, start, stop, slice(row, end)))
+            self._pass_on_steps(block if whole else _cut(block, start, stop, slice(row, end)))
             self._count, self._unreviewed = self._count + end - row, int(spent[end - row - 1])
             self._release(int(steps[end - 1]), _LAST)
             if self._count >= self._next_review or self._unreviewed >= _LONGEST_UNREVIEWED:
@@ -147,7 +148,7 @@ class Examiner:
         self._review([rule for rule in ending if rule.id not in self.errors], final=True)
         self._had_data = self.with_data()
         for rule in ending:
-            if rule.finding is not None:
+            if rule.finding is not None and not self.context.swept_the_rate:
                 self._retired.setdefault(rule.id, rule.finding)
         self.context.begin(resumed)
         self._count, self._next_review = 0, _FIRST_REVIEW
@@ -160,6 +161,7 @@ class Examiner:
     def _pass_on(self, item: Item) -> None:
         with np.errstate(all="ignore"):
             if isinstance(item, Snapshot):
+                self.context.add_tensors(item)
                 self._call("on_tensors", item)
                 return
             if item.kind == TRAINING and item.data.get("shared"):
@@ -171,8 +173,7 @@ class Examiner:
             self._call("on_note", item)
 
     def _pass_on_steps(self, block: StepBlock) -> None:
-        if block.mode is ModeKeys.TRAIN:
-            self.context.add(block)
+        self.context.add(block)
         self._call("on_steps", block)
 
     def _review(self, rules: Sequence[Running], final: bool) -> None:
@@ -205,7 +206,7 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error)[:500]}{where}"
 
 
-def cut(block: StepBlock, start: int | None, stop: int | None, rows: Any) -> StepBlock:
+def _cut(block: StepBlock, start: int | None, stop: int | None, rows: Any) -> StepBlock:
     """Those rows, and the scalars of steps from `start` up to `stop`."""
     scalars = {}
     for name, (steps, values) in block.scalars.items():

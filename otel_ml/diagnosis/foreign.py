@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from otel_ml.collections import CollectionKeys, ModeKeys
-from otel_ml.diagnosis.built_in import TRAIN
-from otel_ml.diagnosis.context import LOSS
 from otel_ml.diagnosis.given import Statistics
+from otel_ml.diagnosis.names import LOSS, TRAIN
 from otel_ml.diagnosis.snapshot import Snapshot, is_gradient
 from otel_ml.store.catalog import Entry
 from otel_ml.store.errors import RunError

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from otel_ml.collections import ModeKeys
-from otel_ml.diagnosis.examiner import Item, cut, step_of
+from otel_ml.diagnosis.examiner import Item, step_of
 from otel_ml.diagnosis.finding import Finding
 from otel_ml.diagnosis.snapshot import Snapshot
-from otel_ml.store import frames, summaries, table
+from otel_ml.store import frames, summaries
 from otel_ml.store.errors import DamagedData
 from otel_ml.store.notes import Note, NoteCursor
+from otel_ml.store.stored_steps import StepCursor
 from otel_ml.store.streams import Cursor, Streams
 from otel_ml.store.summary_frames import STATISTICS
 from otel_ml.store.table import StepBlock
@@ -28,10 +29,9 @@ class StoredFeed:
 
     def __init__(self, streams: Streams, worker: str, on_read: Callable[[int], None]) -> None:
         self._streams, self._worker, self._on_read = streams, worker, on_read
-        self._steps = Cursor(streams, worker, "steps", frames.STEPS)
+        self._steps = StepCursor(streams, worker, on_read=on_read)
         self._summaries = Cursor(streams, worker, "summaries", frames.SUMMARIES)
         self._notes = NoteCursor(streams, worker)
-        self._last: dict[ModeKeys, int] = {}  # The latest step that was read.
 
     def size(self) -> int:
         return sum(sum(self._streams.segments(self._worker, stream).values()) for stream in _STREAMS)
@@ -40,10 +40,8 @@ class StoredFeed:
         """What belongs to a block's steps comes before that block."""
         sources: list[Iterator[Item]] = [self._notes.read(), self._snapshots()]
         reached = [-1] * len(sources)
-        for block in self._decoded(self._frames(self._steps)):
-            last = int(block.steps.max(initial=-1))
-            self._last[block.mode] = max(self._last.get(block.mode, -1), last)
-            last = last if block.mode is ModeKeys.TRAIN else -1
+        for block in map(_tidied, self._steps.read()):
+            last = int(block.steps.max(initial=-1)) if block.mode is ModeKeys.TRAIN else -1
             for place, source in enumerate(sources):
                 while 0 <= last >= reached[place] and (item := next(source, None)) is not None:
                     reached[place] = max(reached[place], step_of(item) or 0)
@@ -52,32 +50,15 @@ class StoredFeed:
         for source in sources:
             yield from source
 
-    def undecided(self) -> Iterator[StepBlock]:
-        """The steps that the process held last, if it was killed or is still running. Read them last."""
-        for block in self._decoded(self._streams.undecided(self._worker)):
-            last = self._last.get(block.mode, -1)
-            yield cut(block, last + 1, None, block.steps > last)
-
-    def _frames(self, cursor: Cursor) -> Iterator[tuple[str, frames.Frame]]:
-        for name, frame in cursor.read():
-            self._on_read(len(frame.description) + len(frame.data))
-            yield name, frame
-
-    def _decoded(self, found: Iterator[tuple[str, frames.Frame]]) -> Iterator[StepBlock]:
-        for name, frame in found:
-            try:
-                block = table.decode(frame)
-            except DamagedData as error:
-                self._streams.source.damaged(name, error)
-                continue
-            block.mode = ModeKeys.TRAIN if block.mode is ModeKeys.GLOBAL else block.mode
-            block.scalars = {key: series for key, series in block.scalars.items() if len(series[0])}
-            yield block
+    def undecided(self) -> list[StepBlock]:
+        """The steps that the process still held. In a live run they may change, so take them once, last."""
+        return [_tidied(block) for block in self._steps.undecided()]
 
     def _snapshots(self) -> Iterator[Snapshot]:
         """A step with many tensors has several frames."""
         held: Snapshot | None = None
-        for name, frame in self._frames(self._summaries):
+        for name, frame in self._summaries.read():
+            self._on_read(len(frame.description) + len(frame.data))
             try:
                 part = _decode(frame)
             except DamagedData as error:
@@ -101,6 +82,12 @@ def noted_finding(note: Note, worker: str) -> Finding | None:
     except (KeyError, AttributeError, TypeError, ValueError, OverflowError):
         return None
     return Finding(rule, note.mode or "train", note.step or 0, worker, subject, evidence, advice, numbers)
+
+
+def _tidied(block: StepBlock) -> StepBlock:
+    block.mode = ModeKeys.TRAIN if block.mode is ModeKeys.GLOBAL else block.mode
+    block.scalars = {key: series for key, series in block.scalars.items() if len(series[0])}
+    return block
 
 
 def _decode(frame: frames.Frame) -> Snapshot:

@@ -51,6 +51,12 @@ class Diagnosing:
         """What each rule that is now off has raised."""
         return self._examiner.errors
 
+    @property
+    def withdrawn(self) -> list[str]:
+        """The rules that made a finding known, and have taken it back."""
+        standing = {finding.rule for finding in self._examiner.findings()}
+        return sorted({rule for rule, _ in self._known} - standing)
+
     def examine(
         self, block: StepBlock, steps: Sequence[Step | bytes], notable: list[Step], notes: list[Note]
     ) -> Sequence[Step | bytes]:

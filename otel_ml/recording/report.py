@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,8 @@ import numpy as np
 from otel_ml import _text
 from otel_ml._faults import printable
 from otel_ml.diagnosis.finding import Finding
+from otel_ml.diagnosis.names import DATA, OTHER
+from otel_ml.diagnosis.rules.loss_not_decreasing import LossNotDecreasing
 from otel_ml.recording.components import table
 from otel_ml.store.components import ComponentStats
 from otel_ml.store.incidents import describe_dropped
@@ -22,6 +23,7 @@ from otel_ml.telemetry.step import LOSS, TRAIN, Step
 
 _WIDTH = 80
 _INDENT = " " * 9
+_ENOUGH_STEPS = LossNotDecreasing.steps
 
 
 class Outcome(NamedTuple):
@@ -36,6 +38,7 @@ class Outcome(NamedTuple):
     left_in: str | None = None  # The folder that holds what did not get to `folder`.
     components: Sequence[ComponentStats] = ()
     findings: Sequence[Finding] = ()  # Causes first.
+    withdrawn: Sequence[str] = ()  # The rules whose findings were logged, and hold no longer.
     ranks: int = 1
     cost: float = 0.0  # Our own CPU seconds.
 
@@ -71,13 +74,11 @@ class Tally:
         lines = _wrapped("otel-ml: ", self._verdict(outcome))
         for finding in outcome.findings[1:]:
             lines += _wrapped("  also   ", finding.headline)
-        modes = [mode for mode, steps in self._steps.items() if steps]
-        if modes:
-            each = {mode: _text.duration(self._time[mode] / self._steps[mode] / 1e9) for mode in modes}
-            lines += _wrapped(
-                "  steps  ", ", ".join(f"{self._steps[m]:,} {m} ({each[m]} each)" for m in modes)
-            )
-            lines += _wrapped("  time   ", self._time_spent(TRAIN if TRAIN in modes else modes[0]))
+        if rules := ", ".join(outcome.withdrawn):
+            lines += _wrapped("  passed ", f"the earlier warning of {rules} no longer holds")
+        if modes := sorted(+self._steps, key=lambda mode: (mode != TRAIN, mode)):
+            lines += _listed("  steps  ", [self._steps_of(mode) for mode in modes])
+            lines += _wrapped("  time   ", self._time_spent(modes[0]))
             lines += _wrapped("  cost   ", self._cost(outcome.cost))
         return lines + table.at_exit(outcome.components) + _whereabouts(outcome)
 
@@ -89,29 +90,51 @@ class Tally:
         if found:
             return found
         if self._failure is not None:
-            return f"{self._failure}. Its trace shows the phase."
-        if outcome.components and not any(self._steps.values()):
+            return f"{self._failure}. Its trace shows where in the step."
+        if outcome.components and (not self._steps[TRAIN] or any(row.errors for row in outcome.components)):
             return table.verdict(outcome.components)
-        return self._all_well() + " `otel-ml check` compares the ranks." * (outcome.ranks > 1)
-
-    def _all_well(self) -> str:
-        if self._losses:
-            first, last = map(_text.number, self._losses)
-            return f"no NaN, failed step or other finding; the loss went from {first} to {last}."
-        return "no NaN, failed step or other finding."
-
-    def _cost(self, seconds: float) -> str:
-        share = 100 * seconds / max(self._time.total() / 1e9, 1e-9)
+        if self._steps.total():
+            return self._no_finding() + " `otel-ml check` compares the ranks." * (outcome.ranks > 1)
         return (
-            f"otel-ml took {_text.duration(seconds)} of CPU, {share:.{1 if share < 10 else 0}f}% of step time"
+            "no step was recorded, so nothing was checked. "
+            "Mark the loop with `for batch in otel_ml.steps(loader)`."
         )
 
+    def _no_finding(self) -> str:
+        """It claims no more than the rules could see."""
+        steps = self._steps[TRAIN]
+        if not steps:
+            return "no failed step or other finding. Nothing was seen to train."
+        if not self._losses:
+            return (
+                "no failed step or other finding, but no loss was recorded, so learning was not checked. "
+                'Record it with `otel_ml.save_scalar("loss", value)`.'
+            )
+        first, last = map(_text.number, self._losses)
+        course = f"the loss was {last}" if steps == 1 else f"the loss went from {first} to {last}"
+        if not np.isfinite(self._losses).all():  # Its rule is off, or a loss scaler skipped that update.
+            return f"no finding, but {course}."
+        doubt = f" The run is too short to tell whether it learns, which takes {_ENOUGH_STEPS} steps."
+        unproven = steps < _ENOUGH_STEPS and not self._losses[1] < self._losses[0] / 2
+        return f"no NaN, failed step or other finding; {course}.{doubt * unproven}"
+
+    def _steps_of(self, mode: str) -> str:
+        count = self._steps[mode]
+        return f"{count:,} {mode} ({_text.duration(self._time[mode] / count / 1e9)} each)"
+
+    def _cost(self, seconds: float) -> str:
+        """A share would mislead in a service, which is mostly idle, and where starting up is most of it."""
+        said, total = f"otel-ml took {_text.duration(seconds)} of CPU", self._time.total() / 1e9
+        if not self._steps[TRAIN] or total < 1:
+            return said
+        share = 100 * seconds / total
+        return f"{said}, {share:.{1 if share < 10 else 0}f}% of step time"
+
     def _time_spent(self, mode: str) -> str:
-        total = max(self._time[mode], 1)
-        shares = [
-            f"{name} {_text.percent(spent / total)}" for name, spent in self._phases[mode].most_common(6)
-        ]
-        return f"{mode}: {', '.join(shares)}"
+        total, phases = max(self._time[mode], 1), self._phases[mode]
+        shares = [f"{name} {_text.percent(spent / total)}" for name, spent in phases.most_common(6)]
+        unseen = mode == TRAIN and len(phases) > 1 and DATA not in phases and phases[OTHER] >= 0.3 * total
+        return f"{mode}: {', '.join(shares)}" + "; no loader was seen, so other includes loading" * unseen
 
 
 def _whereabouts(outcome: Outcome) -> list[str]:
@@ -134,7 +157,7 @@ def _whereabouts(outcome: Outcome) -> list[str]:
 
 def _folder_lines(label: str, folder: str, verb: str = "show") -> list[str]:
     path = _shortest(folder)
-    command = printable(f"  see    otel-ml {verb} {shlex.quote(path)}")
+    command = printable(f"  see    otel-ml {verb} {_text.shell_word(path)}")
     return [
         *_with_path(label, path),
         command if len(command) <= _WIDTH else f"  see    otel-ml {verb}, followed by that path",
@@ -154,6 +177,17 @@ def _wrapped(label: str, text: str) -> list[str]:
     return textwrap.wrap(
         printable(text), _WIDTH, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False
     )
+
+
+def _listed(label: str, items: list[str]) -> list[str]:
+    """An item is never broken."""
+    lines = [label + items[0]]
+    for item in items[1:]:
+        if len(lines[-1]) + len(item) + 3 <= _WIDTH:
+            lines[-1] += f", {item}"
+        else:
+            lines[-1:] = [f"{lines[-1]},", _INDENT + item]
+    return lines
 
 
 def _shortest(folder: str) -> str:

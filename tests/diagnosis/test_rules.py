@@ -5,8 +5,12 @@ import math
 import numpy as np
 import pytest
 
-from otel_ml.diagnosis.rules import BUILT_IN
+from otel_ml import summarize
+from otel_ml.diagnosis.context import Context
+from otel_ml.diagnosis.rules import BUILT_IN, SlowComponent
+from otel_ml.store.components import ComponentStats
 from tests.diagnosis.made_up import (
+    LOOKS,
     Worker,
     changed,
     diagnose,
@@ -22,6 +26,7 @@ from tests.diagnosis.made_up import (
 STEPS = np.arange(300)
 FLAT = 2.3 + noise(300, 0.03)
 NAN_FROM_137 = changed(falling(), slice(137, None), math.nan)
+NEW_TASK = np.r_[falling(150), 0.2 + 8 * np.exp(-np.arange(150) / 10)]
 
 
 def origin(step, where, subject, **more):
@@ -52,6 +57,13 @@ def in_step(*own):
     """Ranks that each take their `own` milliseconds outside any phase, and then wait for the slowest."""
     slowest = np.max(np.broadcast_arrays(*own), axis=0)
     return [Worker(phases={"forward": 10, "other": each, "wait": slowest - each}) for each in own]
+
+
+def groups(*rates):
+    """Under Adam, an update is about ten times the learning rate, as a share of the weights."""
+    named = dict(zip(("a.weight", "b.weight", "c.weight"), rates, strict=False))
+    data = {"ratios": {name: 10 * rate for name, rate in named.items()}, "rates": named}
+    return [("updates", step, data) for step in LOOKS]
 
 
 def fading(step):
@@ -239,6 +251,23 @@ FAULTS = {
         Worker(notes=weights((0, 100), lambda step: "0" * 15 + "01"[step > 0])),
         *[Worker(notes=weights((0, 100), lambda step: "0" * 16))] * 2,
     ),
+    "three quarters of a layer, dead from the start": (
+        ("dead_units", 0, "act"),
+        Worker(notes=units(lambda step: 0.75)),
+    ),
+    "one group's tiny learning rate": (("update_ratio", 0, "a.weight"), Worker(notes=groups(1e-7, 3e-3))),
+    "labels that become noise": (
+        ("loss_spike", 150, "loss"),
+        Worker(np.r_[falling(150), 2.3 + 6 * np.exp(-np.arange(300) / 10)]),
+    ),
+    "a leap of the learning rate, which the model gets over": (
+        ("loss_spike", 150, "loss"),
+        Worker(NEW_TASK, scalars={"learning_rate": changed(np.full(300, 1e-3), 149, 0.1)}),
+    ),
+    "a leap amid validation": (
+        ("loss_spike", 200, "loss"),
+        Worker(changed(falling(), 200, 40), evaluations=dict.fromkeys(range(300), 1.0)),
+    ),
     "a leaked label": (("feature_dominance", 0, "id"), Worker(notes=importance(lambda step: 0.99))),
 }
 
@@ -307,6 +336,7 @@ HEALTHY = {
         Worker(phases={"forward": 10 + 30 * (STEPS >= 150)}, scalars={"tokens": 100 + 300 * (STEPS >= 150)})
     ],
     "a few recompiles": [Worker(notes=recompiles(2, 3))],
+    "functions of one name, each compiled twice": [Worker(notes=recompiles(1, 3) * 6)],
     "a cache that fills": [Worker(notes=memory(lambda step: 3 * min(step, 150)))],
     "ranks that take turns at being late": in_step(20 * (STEPS % 2), 20 * (1 - STEPS % 2)),
     "a rank that alone saves checkpoints": [
@@ -315,6 +345,21 @@ HEALTHY = {
     ],
     "an ensemble": [Worker(notes=weights((0, 100), lambda step, c=c: c * 16, None)) for c in "01"],
     "a feature that only leads at first": [Worker(notes=importance(lambda step: 1 - step / 600))],
+    "a new task": [Worker(NEW_TASK)],
+    "a search for the learning rate, and then the training": [
+        Worker(
+            np.r_[falling(90), 90.0 * np.arange(1, 11), falling(200)],
+            scalars={"learning_rate": np.r_[np.geomspace(1e-7, 10, 100), np.full(200, 0.01)]},
+            notes=[("training", 100, {"resumed": True})],
+        )
+    ],
+    "episodes that get longer": [
+        Worker((20 + STEPS) * np.random.default_rng(0).exponential(1, 300), phases={"forward": 3})
+    ],
+    "episodes that take longer": [Worker(phases={"forward": 5 + STEPS / 5, "backward": 5 + STEPS / 5})],
+    "learning rates that decay from layer to layer": [Worker(notes=groups(1e-7, 1e-5, 1e-3))],
+    "three quarters of a narrow layer, silent by chance": [Worker(notes=units(lambda s: 0.75, width=16))],
+    "three quarters of a layer, shed while it learnt": [Worker(notes=units(lambda s: 0.75 * (s > 2)))],
     "two features": [Worker(notes=importance(lambda step: 0.99, features=2))],
 }
 
@@ -344,6 +389,24 @@ def test_batching_makes_no_difference(name, tmp_path):
 def test_every_rule_has_a_case():
     planted = {expected[0] for expected, *_ in FAULTS.values()}
     assert {rule.id for rule in BUILT_IN} - planted == {"slow_component"}  # `test_live.py` has that one.
+
+
+@pytest.mark.parametrize(
+    ("slow", "expected"),
+    [
+        ({"a": [0.15] * 30}, ["a"]),
+        ({"a": np.geomspace(0.02, 0.4, 15)}, ["a"]),
+        ({"a": np.geomspace(0.02, 0.4, 15), "b": [0.04, 0.05, 0.07]}, []),
+        ({"a": np.geomspace(0.02, 0.4, 60)}, []),
+    ],
+)
+def test_threads_that_queue_for_a_processor_make_no_stage_slow(slow, expected):
+    rule = SlowComponent()
+    rule.context = Context("worker_0", 1, compared=False)
+    times = {name: np.r_[np.full(300, 0.002), slow.get(name, ())] for name in "ab"}
+    rows = [ComponentStats("serve", name, "predict", duration=summarize(times[name])) for name in times]
+    rule.on_components(rows)
+    assert list(rule.finding.subjects if rule.finding else ()) == expected
 
 
 def test_symptoms_stand_under_their_cause(tmp_path):

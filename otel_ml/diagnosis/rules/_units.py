@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.sampling import Streak, Streaks
 from otel_ml.store.notes import UNITS, Note
 
@@ -68,4 +69,9 @@ def _share(module: Module) -> float:
 
 def named(name: str, module: Module) -> str:
     after = module.get("after", name)
-    return name if after == name else f"{name} (after {after})"
+    return _layer(name) if after == name else f"{_layer(name)} (after {_layer(after)})"
+
+
+def _layer(name: str) -> str:
+    """A `Sequential`'s layers are called by their numbers alone."""
+    return f"layer {name}" if name.isdigit() else name

@@ -10,8 +10,8 @@ import numpy as np
 
 from otel_ml._text import number, percent
 from otel_ml.collections import ModeKeys
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
-from otel_ml.diagnosis.context import GRAD_NORM, LOSS
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import GRAD_NORM, LOSS, TRAIN
 from otel_ml.diagnosis.phrases import listed, rate_now, times
 from otel_ml.diagnosis.sampling import median
 from otel_ml.diagnosis.snapshot import Floats, Snapshot
@@ -19,6 +19,8 @@ from otel_ml.store.table import Ints, StepBlock
 
 _REMEMBERED = 32
 _FOR_A_LOSS = 1000  # No smooth loss is so much smaller than its slope.
+_SHALLOW = 4  # Layers, which are too few to blow a gradient up,
+_LARGE_GAIN = 4  # unless each multiplies it by this.
 _BAD_BATCHES = 10  # So many steps may be high for the data's sake alone.
 _FROM_THE_START = "Start from smaller weights, scale the inputs, add normalisation, or clip the gradients."
 
@@ -47,11 +49,12 @@ class ExplodingGradients(BuiltIn):
         self._first = math.nan
         self._high: list[tuple[int, float]] = []  # In a row, up to the latest. Only the first few are kept.
         self._peak = 0.0
-        self._latest = self._calm_at = self._layers_at = -1
+        self._latest = self._layers_at = -1
         self._overflowed = self._bad_batch = False
         self._layers: dict[str, float] = {}  # Each one's share of the squared norm.
         self._calm_loss = self._before = math.nan
         self._confirmed = self._subsided = False
+        self._slope = 1.0
         self._climb: _Loss | None = None  # The first of the high losses that go on to the latest.
         self._runaway: tuple[_Loss, _Loss] | None = None
 
@@ -88,7 +91,7 @@ class ExplodingGradients(BuiltIn):
         steps, norms = block.scalars[GRAD_NORM]
         if not self._high and norms.max() < self.norm and self._calm:
             self._calm.extend(norms[-_REMEMBERED:].tolist())
-            self._latest = self._calm_at = int(steps[-1])
+            self._latest = int(steps[-1])
             return
         losses = dict(zip(*(each.tolist() for each in block.scalars.get(LOSS, ())), strict=True))
         for step, norm in zip(steps.tolist(), norms.tolist(), strict=True):
@@ -98,6 +101,10 @@ class ExplodingGradients(BuiltIn):
         rows = tensors.layout.gradients
         if tensors.mode != TRAIN or not len(rows) or tensors.broken[rows].any():
             return
+        if tensors.step == self.context.first_step and not self._confirmed:
+            self._slope = _slope_for_a_loss(tensors)
+            self._calm.clear()  # The step's norm may have come first, and is judged anew.
+            self._high, self._first, self._latest = [], math.nan, -1
         norms = tensors.column("l2")[rows]
         if np.isnan(norms).any():
             norms = np.fmax(np.abs(tensors.column("max")[rows]), tensors.gradient_sizes)
@@ -144,7 +151,6 @@ class ExplodingGradients(BuiltIn):
         if norm < self.norm or not self._is_high(norm, abs(loss)):
             self._first = self._first if self._first > 0 else norm
             self._calm.append(norm)
-            self._calm_at = step
             self._high, self._peak = [], 0.0
             return
         if not self._high:
@@ -167,7 +173,8 @@ class ExplodingGradients(BuiltIn):
                 return True
         elif norm > 10 * _FOR_A_LOSS * max(loss, 1):
             return True
-        return norm >= self.limit and not norm < loss  # Or the loss is on that scale too.
+        # A loss that is a sum, or is in large units, has gradients to match.
+        return norm >= self.limit and not norm < loss * self._slope
 
     def _say(self) -> None:
         advice = f"Lower the learning rate{rate_now(self.context.learning_rate)}, or clip the gradients."
@@ -204,3 +211,16 @@ class ExplodingGradients(BuiltIn):
             shares = listed([f"{name} ({percent(share)})" for name, share in self._layers.items()], 2)
             sentences.append(f"At step {self._layers_at:,}, most of the gradient was in {shares}.")
         self.conclude(min(starts), layers or GRAD_NORM, " ".join(sentences), advice, numbers)
+
+
+def _slope_for_a_loss(tensors: Snapshot) -> float:
+    """How many times the loss a gradient over `limit` has to be, before the loss's scale is no excuse."""
+    rows = tensors.layout.weights[~tensors.layout.biases]
+    count, least, most, _, _, l2, *_ = tensors.table[rows[rows >= 0]].T
+    # What a square layer multiplies its input by. A norm layer's weights are all the same at first.
+    gains = np.sort((l2 / count**0.25)[least != most])
+    if not len(gains):
+        return 1
+    if len(gains) > 1 and gains[(len(gains) - 1) // 2] > _LARGE_GAIN:
+        return 0
+    return _FOR_A_LOSS if len(gains) <= _SHALLOW and gains[-1] <= _LARGE_GAIN else 1

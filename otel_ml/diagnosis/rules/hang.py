@@ -10,8 +10,8 @@ import numpy as np
 
 from otel_ml._text import duration
 from otel_ml.collections import ModeKeys
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
-from otel_ml.diagnosis.context import DATA
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import DATA, OTHER, TRAIN
 from otel_ml.diagnosis.phrases import listed
 from otel_ml.store.notes import FAILURE, STALL, Note
 from otel_ml.store.table import StepBlock
@@ -81,7 +81,7 @@ class Hang(BuiltIn):
             self.stall, self.resumed = note, state == "resumed"
             self.withdraw()
             if note.data.get("waiting") is False:
-                self._say(note, self.resumed, str(note.data.get("phase") or "other"), "The program")
+                self._say(note, self.resumed, str(note.data.get("phase") or OTHER), "The program")
 
     def has_an_alibi(self, wait: Note) -> bool:
         """It was at something known, or it took steps meanwhile, as a rank does that evaluates alone."""
@@ -152,7 +152,7 @@ class Hang(BuiltIn):
     ) -> None:
         data, step = note.data, note.step or 0
         evidence = f"{who} made no progress for {'' if resumed else 'at least '}{duration(data['seconds'])}"
-        evidence += f" at step {step:,}, in the phase {data.get('phase') or 'other'}"
+        evidence += f" at step {step:,}, in the phase {data.get('phase') or OTHER}"
         evidence += f", at {data['where']}." if data.get("where") else "."
         evidence += f" A step usually takes {duration(data['usual'])}." if data.get("usual") else ""
         evidence += f" {listed(waiting)} waited for it." if waiting else ""

@@ -6,7 +6,8 @@ from collections import deque
 
 from otel_ml._text import duration, percent
 from otel_ml.diagnosis.built_in import BuiltIn
-from otel_ml.diagnosis.context import DATA, Stretch
+from otel_ml.diagnosis.context import Stretch
+from otel_ml.diagnosis.names import DATA
 from otel_ml.diagnosis.phrases import between
 from otel_ml.diagnosis.sampling import median
 
@@ -15,7 +16,7 @@ class InputBound(BuiltIn):
     """One long wait is not this, so most stretches of the run have to show it, or all of the latest."""
 
     id = "input_bound"
-    needs = "the phase `data` in 11 train steps"
+    needs = "11 train steps that are fed by a data loader, or by `otel_ml.steps`"
     restarts = True
 
     share = 0.3

@@ -8,17 +8,17 @@ import numpy as np
 
 from otel_ml._text import number
 from otel_ml.collections import ModeKeys
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
-from otel_ml.diagnosis.context import LOSS
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import LOSS
 from otel_ml.diagnosis.phrases import rate_now
-from otel_ml.diagnosis.provenance import were_trained
 from otel_ml.diagnosis.sampling import median
-from otel_ml.diagnosis.snapshot import Floats, Snapshot
+from otel_ml.diagnosis.snapshot import Floats
 from otel_ml.store.table import StepBlock
 
 _LEAST_POINTS = 10
 _MORE_PATIENCE = 5  # While the run goes on: many a model finds its feet late.
 _SIGMAS = 3
+_UNEVEN = 0.2  # Of the loss, from one step to the next.
 # A model that guesses is about equally wrong on every sample: losses deviate by 1.4 of their mean at most.
 # Where a few hard samples make the loss, it was good before this run began.
 _MOSTLY_RIGHT = 1.9
@@ -26,7 +26,7 @@ _MOSTLY_RIGHT = 1.9
 
 class LossNotDecreasing(BuiltIn):
     id = "loss_not_decreasing"
-    needs = "the loss of a model that is trained from its start, for 100 steps"
+    needs = "100 steps of the loss, from the start of a training"
     restarts = True
 
     steps = 100
@@ -35,11 +35,6 @@ class LossNotDecreasing(BuiltIn):
 
     def __init__(self) -> None:
         self._predictions = 0
-        self._pretrained: bool | None = None
-
-    def on_tensors(self, tensors: Snapshot) -> None:
-        if self._pretrained is None and tensors.mode == TRAIN:
-            self._pretrained = tensors.step == self.context.first_step and were_trained(tensors)
 
     def on_steps(self, block: StepBlock) -> None:
         if block.mode is ModeKeys.PREDICT and self.context.step >= 0:
@@ -53,8 +48,7 @@ class LossNotDecreasing(BuiltIn):
             return
         self.has_data = True
         self.withdraw()
-        # A game's loss, or one on data that the model gathers itself, is no measure of progress.
-        moving_target = context.adversarial or losses.min() < 0 or self._predictions >= span
+        moving_target = context.has_moving_target or losses.min() < 0 or self._predictions >= span
         young = not final and span < _MORE_PATIENCE * self.steps
         if moving_target or young or context.warmed_up > steps[0] + span * (0.9 if final else 0.5):
             return
@@ -68,7 +62,9 @@ class LossNotDecreasing(BuiltIn):
         ):
             return
         start = median(early)
-        if level < 1.5 * start and self._pretrained:
+        if context.experience.may_be_episodes and _noise(late) > _UNEVEN * level:
+            return  # A sum over an episode grows as the episodes get longer.
+        if level < 1.5 * start and context.pretrained:
             return  # It may have converged before this run began.
         doubt = noise * math.sqrt(1 / len(early) + 1 / len(late))
         fall = self.share * (1 if span < 2 * self.steps else 2)  # A short run has the benefit of the doubt.
@@ -77,13 +73,16 @@ class LossNotDecreasing(BuiltIn):
         if level < 1.5 * start and noise * math.sqrt(context.batch_size) > _MOSTLY_RIGHT * level:
             return
         evidence = (
-            f"The loss has not fallen in {span:,} steps: it was about {number(start)} at first, "
+            f"The loss has {'risen' if level >= 1.5 * start else 'not fallen'} in {span:,} steps: "
+            f"it was about {number(start)} at first, "
             f"and is about {number(level)} at step {steps[-1]:,}."
         )
         advice = (
             f"Try a learning rate ten times higher or lower{rate_now(context.learning_rate)}. "
-            "Check that the labels "
-            "belong to their inputs, and that the model can learn one batch by heart."
+            "Check that the labels belong to their inputs, and that the model can learn one batch by heart."
+            if level < 1.5 * start
+            else f"Lower the learning rate{rate_now(context.learning_rate)}. "
+            "Check the loss's sign, and that the gradients are zeroed after each update."
         )
         self.conclude(int(steps[0]), LOSS, evidence, advice, {"first": start, "last": level, "steps": span})
 

@@ -10,7 +10,7 @@ import numpy as np
 from otel_ml._text import counted, number
 from otel_ml.collections import ModeKeys
 from otel_ml.diagnosis.built_in import BuiltIn
-from otel_ml.diagnosis.context import BATCH_SIZE, LOSS
+from otel_ml.diagnosis.names import BATCH_SIZE, LOSS
 from otel_ml.diagnosis.phrases import times
 from otel_ml.diagnosis.sampling import median
 from otel_ml.diagnosis.snapshot import Floats
@@ -20,6 +20,7 @@ _WINDOW, _LEAST = 100, 15  # Losses that say what is usual.
 _FOLLOWED = 50  # Losses after a leap that are waited for, to see whether it comes down.
 _AVERAGED = 32  # Samples in a batch, of which no one can make its loss leap.
 _WILD = 50  # Times the first loss, which is a leap in a batch of any size.
+_LEARNING = 250  # And so many, while it comes down as it would on a new task.
 _COMMON = 0.01  # Leaps on more than this share of steps are the data's nature.
 
 
@@ -28,10 +29,12 @@ class _Leap:
     step: int
     usual: float
     bound: float  # Below this it has come down.
-    peak: float
-    first: float
-    length: int = 1
+    losses: list[float]  # While it was high.
     ended: int | None = None
+
+    @property
+    def peak(self) -> float:
+        return max(self.losses)
 
 
 class LossSpike(BuiltIn):
@@ -53,7 +56,7 @@ class LossSpike(BuiltIn):
         self._leaps = self._seen = 0
 
     def on_steps(self, block: StepBlock) -> None:
-        if block.mode is not ModeKeys.TRAIN or LOSS not in block.scalars or self.context.adversarial:
+        if block.mode is not ModeKeys.TRAIN or LOSS not in block.scalars or self.context.has_moving_target:
             return
         steps, values = block.scalars[LOSS]
         if not math.isfinite(values.sum()):
@@ -108,9 +111,9 @@ class LossSpike(BuiltIn):
             return False
         if noise > usual / 2 and not self._stands_out(loss, float(before.max())):
             return False
-        self._open = _Leap(
-            step, usual, usual + min(loss - usual, max(self._start, 2 * usual)) / 4, loss, loss
-        )
+        if self.context.experience.may_be_episodes and noise > usual / 5 and loss < _WILD * before.max():
+            return False  # A long episode's sum.
+        self._open = _Leap(step, usual, usual + min(loss - usual, max(self._start, 2 * usual)) / 4, [loss])
         return True
 
     def _stands_out(self, loss: float, highest: float) -> bool:
@@ -123,14 +126,32 @@ class LossSpike(BuiltIn):
         if loss < leap.bound:
             leap.ended = step
         else:
-            leap.length, leap.peak = leap.length + 1, max(leap.peak, loss)
-        if leap.ended is not None or leap.length >= _FOLLOWED:
+            leap.losses.append(loss)
+        is_plain = len(leap.losses) == _FOLLOWED and not self._begins_like_a_task(leap)
+        if leap.ended is not None or is_plain or len(leap.losses) >= _LEARNING:
             self._close(leap)
+
+    def _begins_like_a_task(self, leap: _Leap) -> bool:
+        """New data is at its worst at once. An update that does harm takes some steps to show in full."""
+        first, *rest = leap.losses
+        blamed = any(leap.step - _LEAST <= step <= leap.step for step in self.context.rate_jumps)
+        at_once = len(rest) >= 2 and first >= leap.peak / 2 and rest[0] >= 0.4 * first
+        return at_once and leap.peak < 10 * self._start and not blamed
+
+    def _is_a_new_task(self, leap: _Leap) -> bool:
+        """The model learns its way down, where after a few bad batches the loss drops all at once."""
+        losses = leap.losses
+        if len(losses) > 3 and leap.peak < 1.3 * self._start and losses[0] > 0.7 * self._start:
+            return True  # Back to the very beginning, and no further, as with a new model.
+        if not self._begins_like_a_task(leap):
+            return False
+        latest = median(losses[-max(len(losses) // 10, 1) :])
+        return latest < 0.6 * losses[0] and (leap.ended is not None or latest < 0.7 * self._start)
 
     def _close(self, leap: _Leap) -> None:
         self._open = None
-        if leap.length > 3 and leap.peak < 1.3 * self._start and leap.first > 0.7 * self._start:
-            return  # Back to the very beginning, and no further: a new model, or a new task.
+        if self._is_a_new_task(leap):
+            return
         self._leaps += 1
         if self._first is None or leap.peak > 10 * self._first.peak:
             self._first = leap
@@ -143,7 +164,8 @@ class LossSpike(BuiltIn):
             self._say(self._first)
 
     def _say(self, leap: _Leap) -> None:
-        if self._leaps > max(5, _COMMON * self._seen) and leap.peak < 10 * self._start:
+        common = self._leaps > max(5, _COMMON * self._seen) and leap.peak < 10 * self._start
+        if common or self.context.has_moving_target:
             self.withdraw()
             return
         factor = leap.peak / leap.usual if leap.usual else math.inf
@@ -152,13 +174,13 @@ class LossSpike(BuiltIn):
         )
         evidence += f", {times(factor)} as high." if math.isfinite(factor) else "."
         if leap.ended is None:
-            evidence += f" It was still high after {counted(leap.length, 'step')}."
+            evidence += f" It was still high after {counted(len(leap.losses), 'step')}."
         else:
             evidence += f" It was down again at step {leap.ended:,}."
         evidence += f" It leapt {self._leaps:,} times in all." if self._leaps > 1 else ""
         advice = (
             "Look at that step's batch for wrong labels or outliers. Clipping the gradients limits the harm."
-            if leap.length <= 2
+            if len(leap.losses) <= 2
             else "See what changed at that step, such as the learning rate or the data. Go back to a "
             "checkpoint from before it, with a lower learning rate or clipped gradients."
         )

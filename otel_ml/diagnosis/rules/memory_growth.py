@@ -8,7 +8,8 @@ import numpy as np
 
 from otel_ml._text import duration
 from otel_ml.collections import ModeKeys
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.phrases import between, size
 from otel_ml.diagnosis.sampling import Sample
 from otel_ml.diagnosis.snapshot import Floats
@@ -84,6 +85,8 @@ class MemoryGrowth(BuiltIn):
             if len(steps) < _PARTS + 2 or steps[-1] - steps[0] < _LEAST_STEPS:
                 continue
             self.has_data = True
+            if name == _RESIDENT and self._may_be_a_replay_buffer(used[-1], last):
+                continue
             # A program that has run its last step lets go of what it kept.
             top = int(used.argmax())
             if 12 * (steps[-1] - steps[top]) <= steps[-1] - steps[0] or top == len(used) - 2:
@@ -95,6 +98,10 @@ class MemoryGrowth(BuiltIn):
                 if rate := self._rate(steps[begin:], floor[begin:]):
                     self._say(name, first, last, steps[begin:] - steps[0], floor[begin:], rate)
                     return
+
+    def _may_be_a_replay_buffer(self, used: float, last: Note) -> bool:
+        """It grows by design until it is full, so it matters only once memory gets short."""
+        return self.context.experience.is_gathered and used < (last.data.get("limit") or 0) / 2
 
     def _rate(self, steps: Ints, floor: Floats) -> float:
         """The bytes that leak in a step, or 0."""

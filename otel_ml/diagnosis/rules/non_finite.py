@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from otel_ml._text import counted, number
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
-from otel_ml.diagnosis.context import GRAD_NORM, LOSS
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import GRAD_NORM, LOSS, TRAIN
 from otel_ml.diagnosis.sampling import median
 from otel_ml.diagnosis.snapshot import Snapshot, is_gradient
 from otel_ml.store.notes import ORIGIN, Note

@@ -9,8 +9,10 @@ import numpy as np
 
 from otel_ml._text import number
 from otel_ml.collections.save_config import EVIDENCE_INTERVAL
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.phrases import between, listed
+from otel_ml.diagnosis.provenance import were_trained
 from otel_ml.diagnosis.sampling import Streaks
 from otel_ml.diagnosis.snapshot import Snapshot
 from otel_ml.store.notes import UPDATES, Note
@@ -33,6 +35,7 @@ class NotUpdating(BuiltIn):
         self._since: dict[int, int] = {}  # For a step at which a streak began, the look before it.
         self._moved: set[str] = set()
         self._unowned: set[str] = set()
+        self._fixed: set[str] = set()  # Those that are meant not to learn, though they were not frozen.
         self._left_out: Sequence[str] = ()  # Of the latest update.
         self._sizes: dict[str, float] = {}
         self._count = 0
@@ -46,6 +49,7 @@ class NotUpdating(BuiltIn):
         if note.kind == UPDATES:
             self._left_out = note.data.get("unowned", ())
             self._unowned.update(self._left_out)
+            self._fixed.update(note.data.get("resting", ()))
             self._updated_at = note.step if "unchanged" in note.data else None
 
     def on_tensors(self, tensors: Snapshot) -> None:
@@ -82,6 +86,9 @@ class NotUpdating(BuiltIn):
             # Of a tape's gradients, only those that are applied are summarised.
             summarised = set(layout.parameters)
             self._sizes |= {name: math.nan for name in self._left_out if name not in summarised}
+        if self._moved and not self._unowned <= self._fixed and were_trained(tensors, among=self._unowned):
+            self._fixed |= self._unowned  # A backbone under a new head, or a teacher.
+        self._sizes = {name: size for name, size in self._sizes.items() if name not in self._fixed}
         self._streaks.update(tensors.step, self._sizes)
         starts = {self._streaks[name].first for name in self._sizes}
         self._since = {step: self._since.get(step, last.step) for step in starts}

@@ -14,7 +14,7 @@ import numpy as np
 from otel_ml._text import counted, number, percent
 from otel_ml.collections import ModeKeys
 from otel_ml.diagnosis.built_in import BuiltIn
-from otel_ml.diagnosis.context import BATCH_SIZE, LOSS
+from otel_ml.diagnosis.names import BATCH_SIZE, LOSS
 from otel_ml.diagnosis.snapshot import Floats
 from otel_ml.store.table import Ints, Series, StepBlock
 
@@ -51,7 +51,7 @@ class _Curve:
 
 class Overfit(BuiltIn):
     id = "overfit"
-    needs = "three validation losses, from a loss module or saved as val_loss"
+    needs = "three validation losses, from a loss function or saved as val_loss"
     restarts = True
 
     rise = 0.15
@@ -153,7 +153,7 @@ class Overfit(BuiltIn):
             best.held_out > 0
             and now.held_out >= (1 + self.rise) * best.held_out
             and learning
-            and not self.context.adversarial
+            and not self.context.has_moving_target
         )
 
     def _matters(self, best: _Point, now: _Point) -> bool:
@@ -170,7 +170,7 @@ class Overfit(BuiltIn):
             and first is curve.lowest
             and now.held_out >= (1 + self.rise / 10) * first.held_out
             and 0 <= 10 * now.training < scale < first.held_out
-            and not self.context.adversarial
+            and not self.context.has_moving_target
         )
 
     def _say(self, subject: str, best: _Point, now: _Point, rounds: int) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from otel_ml._text import duration, percent
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.phrases import between
 from otel_ml.store.notes import RECOMPILE, Note
 from otel_ml.store.table import StepBlock
@@ -24,6 +25,7 @@ class _History:
     first: Note
     last: Note
     count: int = 0
+    most: int = 0  # The compilations of any one function of that name. Keras makes several.
     seconds: float = 0.0
 
 
@@ -32,6 +34,7 @@ class Recompiles(BuiltIn):
 
     id = "recompiles"
     needs = "timed steps"
+    restarts = True
 
     count = 4
     share = 0.05
@@ -52,15 +55,14 @@ class Recompiles(BuiltIn):
         if name in self._functions or len(self._functions) < _MOST_FUNCTIONS:
             history = self._functions.setdefault(name, _History(note, note))
             history.last, history.count = note, history.count + 1
+            history.most = max(history.most, note.data["count"])
             history.seconds += note.data.get("seconds", 0)
             self.review(False)
 
     def review(self, final: bool) -> None:
         self.withdraw()
         functions = self._functions
-        names = [
-            n for n, each in functions.items() if each.count >= self.count or each.last.data.get("gave_up")
-        ]
+        names = [name for name, history in functions.items() if self._is_frequent(history)]
         if not names:
             return
         names.sort(key=lambda name: -functions[name].seconds)
@@ -79,3 +81,6 @@ class Recompiles(BuiltIn):
         advice = _ADVICE.get(data.get("compiler", ""), "Keep the shapes and types of its arguments fixed.")
         numbers = {"count": worst.count, "seconds": seconds, "share": share}
         self.conclude(first, names, evidence, advice, numbers, mode=worst.first.mode or TRAIN)
+
+    def _is_frequent(self, history: _History) -> bool:
+        return min(history.count, history.most - 1) >= self.count or bool(history.last.data.get("gave_up"))

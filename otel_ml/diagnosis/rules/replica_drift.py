@@ -46,10 +46,9 @@ class ReplicaDrift(BuiltIn):
         evidence += f" They were the same at step {equal_at[key]:,}." if key in equal_at else ""
         evidence += " Of two ranks, either may be the one that strayed." if len(first.workers) == 2 else ""
         advice = (
-            "Check that every rank averages all gradients before each update: "
-            "call the DDP wrapper and not its "
-            "module, and leave no_sync in time. Look for anything that one rank alone does to its weights or "
-            "its learning rate."
+            "Check that every rank averages all gradients before each update: call the DDP wrapper and not "
+            "its module, and leave no_sync in time. Look for anything that one rank alone does to its "
+            "weights or its learning rate."
         )
         subjects = [*first.odd, *first.differing]
         self.conclude(

@@ -20,8 +20,7 @@ class SaturatedActivation(UnitsRule):
     def describe(self, names: list[str], first: Module, streak: Streak) -> None:
         evidence = (
             f"{percent(first['saturated'])} of the values of {named(names[0], first)} lay in the flat tails "
-            "of "
-            f"its {first['activation']}, which pass no gradient, {between(streak.first, streak.last)}."
+            f"of its {first['activation']}, which pass no gradient, {between(streak.first, streak.last)}."
         )
         evidence += f" So did most of {listed(names[1:])}." if names[1:] else ""
         advice = (

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from otel_ml._text import duration, percent
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.phrases import times
 from otel_ml.store.components import ComponentStats
 
 _LEAST_CALLS, _LEAST_SLOW = 20, 3  # A first call or two may load a model.
 _MANY = 100
+_COMMON = 0.08  # Of a stage's calls.
 _SAME_TAIL = 0.7  # A stage with this much of another's tail, and less time in all, runs inside it.
 
 
@@ -21,6 +23,7 @@ class _Tail(NamedTuple):
     calls: int
     typical: float
     seconds: float
+    gradual: bool  # No gap parts the slow calls from the rest.
 
 
 class SlowComponent(BuiltIn):
@@ -46,11 +49,12 @@ class SlowComponent(BuiltIn):
             for tail in tails
             if tail.seconds >= self.share / 2 * whole.get((tail.row.pipeline, tail.row.mode), 0)
             and not any(_contains(tail, other) for other in tails)
+            and not self._is_queueing(tail, rows)
         ]
         if not tails:
             return
         tails.sort(key=lambda tail: -tail.seconds)
-        row, calls, typical, seconds = tails[0]
+        row, calls, typical, seconds, _ = tails[0]
         total = max(whole.get((row.pipeline, row.mode), row.sum), seconds)
         inside = "" if row.is_pipeline else f" in {row.pipeline}"
         evidence = (
@@ -74,28 +78,38 @@ class SlowComponent(BuiltIn):
             0, dict.fromkeys(tail.row.name for tail in tails), evidence, advice, numbers, mode=row.mode
         )
 
-    def _tail(self, row: ComponentStats) -> _Tail | None:
-        if row.count < _LEAST_CALLS:
-            return None
+    def _slow_calls(self, row: ComponentStats) -> list[tuple[float, int]]:
         bound = max(self.factor * row.p50, row.p50 + self.call_seconds)
-        offset, counts = row.duration.positive
-        slow = [
-            (middle, count)
-            for index, count in enumerate(counts, offset)
-            if count and (middle := 2 ** math.ldexp(index + 0.5, -row.duration.scale)) >= bound
-        ]
-        calls = sum(count for _, count in slow)
-        if calls < max(_LEAST_SLOW, row.count / 200):
+        slow = [(seconds, count) for seconds, count in _buckets(row) if seconds >= bound]
+        return slow if sum(count for _, count in slow) >= max(_LEAST_SLOW, row.count / 200) else []
+
+    def _tail(self, row: ComponentStats) -> _Tail | None:
+        if row.count < _LEAST_CALLS or not (slow := self._slow_calls(row)):
             return None
+        calls = sum(count for _, count in slow)
         # The slowest call is left out of the sum, so that one mishap does not make a tail.
         typical = (sum(middle * count for middle, count in slow) - slow[-1][0]) / (calls - 1)
         typical = min(typical, row.max)
-        seconds = (typical - row.p50) * calls
-        return (
-            _Tail(row, calls, typical, seconds)
-            if seconds >= max(self.seconds, self.share * row.sum)
-            else None
-        )
+        excess = typical - row.p50
+        if excess * calls < max(self.seconds, self.share * row.sum):
+            return None
+        halfway = sum(count for middle, count in _buckets(row) if excess / 4 <= middle - row.p50 < excess / 2)
+        return _Tail(row, calls, typical, excess * calls, gradual=halfway >= 0.12 * calls)
+
+    def _is_queueing(self, tail: _Tail, rows: Sequence[ComponentStats]) -> bool:
+        """Threads that wait their turn for a processor wait for any length of time, and in every stage."""
+        row = tail.row
+        stages = [r for r in rows if (r.pipeline, r.mode) == (row.pipeline, row.mode) and not r.is_pipeline]
+        # One with more time in all may be around this one, and so have the very same tail.
+        others = [each for each in stages if each.sum < row.sum]
+        return tail.gradual and (tail.calls > _COMMON * row.count or any(map(self._slow_calls, others)))
+
+
+def _buckets(row: ComponentStats) -> list[tuple[float, int]]:
+    """The middle of each, and its count."""
+    offset, counts = row.duration.positive
+    scale = row.duration.scale
+    return [(2 ** math.ldexp(at + 0.5, -scale), count) for at, count in enumerate(counts, offset) if count]
 
 
 def _contains(outer: _Tail, inner: _Tail) -> bool:

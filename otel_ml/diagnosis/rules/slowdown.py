@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from otel_ml._text import duration
 from otel_ml.diagnosis.built_in import BuiltIn
-from otel_ml.diagnosis.context import CHECKPOINT, DATA, WAIT, Stretch
+from otel_ml.diagnosis.context import Stretch
+from otel_ml.diagnosis.names import BACKWARD, CHECKPOINT, DATA, OTHER, WAIT
 from otel_ml.diagnosis.phrases import times
 
 _BASELINE = 3  # Stretches, of which the middle one is taken.
 _ADVICE = {
     DATA: "Look at the storage and the loader: a cache that ran out, or later files that cost more.",
-    "other": "Look in the loop's own code for something that grows, such as a list that is summed or logged.",
-    "backward": "Look for a graph that is kept from step to step, or for denormal numbers.",
+    OTHER: "Look in the loop's own code for something that grows, such as a list that is summed or logged.",
+    BACKWARD: "Look for a graph that is kept from step to step, or for denormal numbers.",
 }
 _EVERYWHERE = "Look for another job on the machine, throttling, swapping, or inputs that grow."
 
@@ -67,14 +68,15 @@ class Slowdown(BuiltIn):
             for phase, spent in now.medians.items()
             if phase not in (WAIT, CHECKPOINT)
         }
-        phase = max(growth, key=growth.__getitem__, default="other")
+        phase = max(growth, key=growth.__getitem__, default=OTHER)
         rest, rest_before = (
             now.own - now.medians.get(phase, 0),
             usual - base.medians.get(phase, 0) * more_work,
         )
         local = rest_before > 0 and rest - rest_before < 0.2 * (now.own - usual)
         factor = self.factor if local else self.factor**2
-        if now.quick < max(factor * usual, usual + self.step_seconds) or not usual:
+        longer_episodes = not local and BACKWARD in growth and self.context.experience.may_be_episodes
+        if now.quick < max(factor * usual, usual + self.step_seconds) or not usual or longer_episodes:
             self._since, self._latest, self._stretches, self._lost = None, None, 0, 0.0
             if not self._marked:
                 self.withdraw()

@@ -11,7 +11,7 @@ import numpy as np
 from otel_ml._text import duration, percent
 from otel_ml.collections import ModeKeys
 from otel_ml.diagnosis.built_in import BuiltIn
-from otel_ml.diagnosis.context import CHECKPOINT, DATA, WAIT
+from otel_ml.diagnosis.names import BACKWARD, CHECKPOINT, DATA, OTHER, WAIT
 from otel_ml.diagnosis.phrases import between
 from otel_ml.diagnosis.sampling import Sample
 from otel_ml.diagnosis.snapshot import Floats
@@ -25,7 +25,7 @@ _SETTLING_STEPS, _SHORTEST_PART, _MOST_PARTS, _MOST_PHASES = 2, 4, 12, 16
 _NOISE = 0.4  # Of the time that other programs take, so much may fall on one rank by chance.
 _ADVICE = {
     DATA: "Look at that rank's storage and its share of the data.",
-    "other": "The time is in the loop's own code: look for work that only that rank does, such as logging.",
+    OTHER: "The time is in the loop's own code: look for work that only that rank does, such as logging.",
 }
 _SLOW_DEVICE = "Look for a slow or shared device or host, and for larger batches on that rank."
 
@@ -70,7 +70,7 @@ class Straggler(BuiltIn):
         phases = list(dict.fromkeys(phase for each in ranks.values() for phase in each.times))
         times = {phase: np.array([each.at(phase, steps) for each in ranks.values()]) for phase in phases}
         # Where no wait was seen, it is in the backward pass, which is where gradients are averaged.
-        waits = WAIT if WAIT in times else "backward"
+        waits = WAIT if WAIT in times else BACKWARD
         whole = times.pop(_WHOLE)
         own = whole - sum(times.pop(phase, 0) for phase in (waits, CHECKPOINT))
         lower, upper = np.sort(own, axis=0)[len(ranks) // 2 - 1 :][:2]
@@ -93,8 +93,8 @@ class Straggler(BuiltIn):
             phase: float(spent[rank, rows].mean() - np.median(np.delete(spent[:, rows].mean(axis=1), rank)))
             for phase, spent in times.items()
         }
-        phase = max(extra, key=extra.__getitem__, default="other")
-        place = "outside any phase" if phase == "other" else f"in the phase {phase}"
+        phase = max(extra, key=extra.__getitem__, default=OTHER)
+        place = "outside any phase" if phase == OTHER else f"in the phase {phase}"
         evidence = (
             f"{workers[rank]} needed {duration(mine)} for its own part of a step {between(first, last)}, "
             f"where the others needed {duration(theirs)}. It lost most {place}. "

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from otel_ml._text import number
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.phrases import between, listed, rate_now, times
 from otel_ml.diagnosis.sampling import Streaks, median
 from otel_ml.diagnosis.snapshot import is_bias
 from otel_ml.store.notes import UPDATES, Note
 
-_USUAL = "About 0.001 is usual."
+_USUAL = "Around 0.001 is usual."
 _JOLT = 5  # Times `high`: one such update wipes the weights out, which makes later ones look modest.
 _LONE = 2.5  # Times `high`, for a layer among others whose updates are sound.
 _ONE_LAYER = 0.001  # Of `low`, for a layer among others that move.
+_FINE_TUNING = 0.01  # Of `low`, for a model that was trained before.
+_SLIP = 5000  # A group whose learning rate is so many times below the next was hardly meant to be.
 
 
 class _Jolt(NamedTuple):
@@ -44,6 +49,8 @@ class UpdateRatio(BuiltIn):
         # What once had sound updates and has slowed since has converged: the whole model, and single layers.
         self._sound = False
         self._lively: set[str] = set()
+        self._moving: set[str] = set()  # Those whose updates have reached `low`.
+        self._slighted: dict[str, float] = {}  # Learning rates far below those of the other groups.
         self._jolt: _Jolt | None = None
 
     def on_note(self, note: Note) -> None:
@@ -53,8 +60,9 @@ class UpdateRatio(BuiltIn):
         if ratios:
             if note.step != self._step:
                 self._judge()
-                self._step, self._ratios = note.step, {}
+                self._step, self._ratios, self._slighted = note.step, {}, {}
             self._ratios.update(ratios)
+            self._slighted.update(_far_below(note.data.get("rates", {})))
             self._judged = False
 
     def review(self, final: bool) -> None:
@@ -89,12 +97,17 @@ class UpdateRatio(BuiltIn):
 
     def _too_small(self, ratios: dict[str, float]) -> list[str]:
         """A layer that does not move at all is for `not_updating`, unless a tiny rate accounts for it."""
-        self._sound |= median(list(ratios.values())) >= self.low
+        context = self.context
+        low = self.low * (_FINE_TUNING if context.pretrained or context.resumed else 1)
+        self._sound |= median(list(ratios.values())) >= low or max(ratios.values()) >= 100 * self.low
+        self._moving.update(name for name, ratio in ratios.items() if ratio >= self.low)
         self._lively.update(name for name, ratio in ratios.items() if ratio >= self.low * _ONE_LAYER)
-        if self._sound:
+        if slighted := [name for name in ratios if name in self._slighted and name not in self._moving]:
+            return slighted
+        if self._sound or context.has_learnt:
             return [name for name, ratio in ratios.items() if ratio and name not in self._lively]
-        if any(ratios.values()) or 0 < self.context.learning_rate < self.low:
-            return [name for name, ratio in ratios.items() if ratio < self.low]
+        if any(ratios.values()) or 0 < context.learning_rate < low:
+            return [name for name, ratio in ratios.items() if ratio < low]
         return []
 
     def _was_harmed(self) -> bool:
@@ -129,8 +142,21 @@ class UpdateRatio(BuiltIn):
     ) -> None:
         ratio = ratios[names[0]]
         amount = times(ratio) if ratio >= 1 else f"{number(ratio)} of"
-        evidence = f"One update changed {names[0]} by {amount} its size, {between(first, last)}. {_USUAL}"
+        which = "One update" if first == last else "Each update that was measured"
+        evidence = f"{which} {between(first, last)} changed {names[0]} by about {amount} its size. {_USUAL}"
         evidence += f" The same goes for {listed(names[1:])}." if names[1:] else ""
         advice = f"{verb} the learning rate{rate_now(self.context.learning_rate)}"
         advice += ", or warm it up." if verb == "Lower" else ", and check its schedule and each group's own."
+        if verb == "Raise" and names[0] in self._slighted:
+            advice = (
+                f"Its parameter group's learning rate is {number(self._slighted[names[0]])}, far below the "
+                "others'. Raise it, or freeze the group if it is not meant to learn."
+            )
         self.conclude(first, names, evidence + effect, advice, {"ratio": ratio})
+
+
+def _far_below(rates: Mapping[str, float]) -> dict[str, float]:
+    """Those under a wide gap. Rates that decay from layer to layer have none."""
+    levels = sorted({rate for rate in rates.values() if rate > 0})
+    bound = max((low for low, high in pairwise(levels) if high >= _SLIP * low), default=0)
+    return {name: rate for name, rate in rates.items() if 0 < rate <= bound}

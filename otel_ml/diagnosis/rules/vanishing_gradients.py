@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from otel_ml._text import counted, number
-from otel_ml.diagnosis.built_in import TRAIN, BuiltIn
+from otel_ml.diagnosis.built_in import BuiltIn
+from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.phrases import between, listed
 from otel_ml.diagnosis.sampling import Streaks
 from otel_ml.diagnosis.snapshot import Floats, Snapshot

@@ -5,6 +5,7 @@ import math
 import lightning.pytorch as pl
 import pytest
 
+from otel_ml.diagnosis.checking import check
 from tests.adapters.lightning.modules import Classifying, loader, trainer
 
 AT = 6
@@ -42,3 +43,19 @@ def test_the_origin_of_a_nan_units_and_updates(record, fault, subject, clip):
         (0, 4),
         (2, 4),
     ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (lambda model, batch: None, []),
+        (lambda model, batch: batch[0].fill_(math.nan), [("non_finite", "input")]),
+        (lambda model, batch: model.net[0].bias.data.fill_(99), [("saturated_activation", "net.1")]),
+    ],
+)
+def test_the_rules_read_it(record, fault, expected):
+    with record() as recorded:
+        model = Faulty()
+        model.fault = fault
+        trainer().fit(model, loader(12, size=32))
+    assert [(each.rule, each.subject) for each in check(recorded.run).findings] == expected

@@ -70,3 +70,90 @@ def test_a_new_model_with_a_flat_loss_is(record, model, initialise):
     with record() as recorded:
         train(model, torch.optim.Adam(model.parameters(), 1e-3), steps=200, signal=0)
     assert rules(recorded) == ["loss_not_decreasing"]
+
+
+@pytest.mark.parametrize(("observations", "is_an_agent"), [(1, True), (64, False)])
+def test_only_an_agents_loss_may_rise_and_leap(record, model, observations, is_an_agent):
+    optimizer, states = torch.optim.Adam(model.parameters(), 1e-3), torch.randn(256, 16)
+    with record() as recorded:
+        for step in range(250):
+            with torch.no_grad():
+                model(states[:observations]).argmax()
+            optimizer.zero_grad()
+            target = torch.full((64, 4), 1.0 + 3 * (step // 60) + 20 * (step == 150))
+            F.mse_loss(model(states[torch.randint(256, (64,))]), target).backward()
+            optimizer.step()
+    live = list(recorded.run.notes("finding"))
+    assert (rules(recorded) == [], live == []) == (is_an_agent, is_an_agent)
+
+
+def test_gentle_fine_tuning_is_not_too_slow(record, model):
+    train(model, torch.optim.Adam(model.parameters(), 0.01), steps=300)
+    with record() as recorded:
+        train(model, torch.optim.Adam(model.parameters(), 1e-6))
+    assert rules(recorded) == []
+
+
+@pytest.mark.parametrize(("steps_before", "expected"), [(0, ["not_updating"]), (300, [])])
+def test_layers_that_no_optimizer_holds_are_a_backbone_if_trained(record, model, steps_before, expected):
+    train(model, torch.optim.Adam(model.parameters(), 0.02), steps=steps_before)
+    model[2] = nn.Linear(32, 4)
+    with record() as recorded:
+        train(model, torch.optim.Adam(model[2].parameters(), 0.01))
+    assert rules(recorded) == expected
+
+
+@pytest.mark.parametrize(("training", "expected"), [(True, ["not_updating"]), (False, [])])
+def test_a_model_that_no_optimizer_holds_only_serves_if_it_rests(record, model, training, expected):
+    judge = nn.Linear(4, 4).train(training)
+    with record() as recorded:
+        train(lambda x: judge(model(x)), torch.optim.Adam(model.parameters(), 0.01))
+    assert rules(recorded) == expected
+
+
+def test_one_groups_tiny_learning_rate_is_named(record, model):
+    groups = [{"params": model[2].parameters()}, {"params": model[0].parameters(), "lr": 1e-8}]
+    with record() as recorded:
+        train(model, torch.optim.Adam(groups, 0.01))
+    (finding,) = check(recorded.run).findings
+    assert (finding.rule, finding.subject) == ("update_ratio", "Sequential_0.weight")
+    assert "group's learning rate is 1.0e-08" in finding.advice
+
+
+@pytest.mark.parametrize(("deviation", "expected"), [(0.1, []), (10, ["exploding_gradients"])])
+def test_huge_gradients_are_the_weights_fault_or_only_the_datas_units(record, model, deviation, expected):
+    for layer in model[::2]:
+        nn.init.normal_(layer.weight, std=deviation)
+    x, optimizer = 30 * torch.randn(64, 16), torch.optim.Adam(model.parameters(), 1e-3)
+    with record() as recorded:
+        for _ in range(20):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), x[:, :4], reduction="sum").backward()
+            optimizer.step()
+    assert recorded.run.scalars("grad_norm")[1][0] > 1e5 and rules(recorded) == expected
+
+
+@pytest.mark.parametrize("at", [2, 7])
+def test_an_infinite_input_that_a_tanh_absorbs_is_blamed_on_the_input(record, model, at):
+    model[1] = nn.Tanh()
+    optimizer = torch.optim.Adam(model.parameters())
+    with record() as recorded:
+        for step in range(10):
+            x = torch.randn(8, 16)
+            x[3, 5] = torch.inf if step == at else 0
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    assert [each.headline for each in check(recorded.run).findings] == [
+        f"non_finite at train step {at}: input"
+    ]
+
+
+def test_a_bad_gradient_on_the_very_last_step(record, model):
+    optimizer = torch.optim.Adam(model.parameters())
+    with record() as recorded:
+        train(model, optimizer, steps=17)
+        model[2].bias.register_hook(lambda gradient: gradient / 0)
+        train(model, optimizer, steps=1)
+    (finding,) = check(recorded.run).findings
+    assert finding.headline == "non_finite at train step 17: gradient/Sequential_2.bias"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -54,20 +54,42 @@ class Movements:
             context.origins.remember_versions(each for _, each, _ in before)
             context.origins.after_update(step, [each for _, each, _ in before])
             rows = [self._row(name, each, sample) for name, each, sample in before if sample is not None]
-            rows += [self._row(name, each, None) for name, each in self._in_no_optimizer(step)]
+            rates = self._rates()
+            left_out, resting = self._in_no_optimizer(step, rates)
+            rows += [self._row(name, each, None) for name, each in left_out]
             groups = defaultdict(list)
             for row in filter(None, rows):
                 groups[row.after.device, row.after.dtype].append(row)
             for group in groups.values():
-                labels = [(row.name, row.owned) for row in group]
+                labels = [
+                    (row.name, row.owned, rates.get(id(row.parameter)), row.name in resting) for row in group
+                ]
                 context.devices.read_list(step, self._measure(group), partial(_store, labels))
 
-    def _in_no_optimizer(self, step: Pass) -> Named:
-        """Something else may yet move them: an update by hand, or an optimizer that keeps master copies."""
-        optimizers = [optimizer for optimizer, _ in self._context.updaters.items()]
-        owned = {id(each) for o in optimizers for group in o.param_groups for each in group["params"]}
-        parameters = self._context.parameters(step.taught or step.models)
-        return [(name, each) for name, each in parameters if id(each) not in owned and self._is_ours(each)]
+    def _rates(self) -> dict[int, float | None]:
+        """By the id of each parameter that an optimizer holds. A rate that is a tensor is not fetched."""
+        groups = (group for each, _ in self._context.updaters.items() for group in each.param_groups)
+        return {
+            id(each): float(rate) if isinstance(rate := group.get("lr"), int | float) else None
+            for group in groups
+            for each in group["params"]
+        }
+
+    def _in_no_optimizer(self, step: Pass, owned: Container[int]) -> tuple[Named, set[str]]:
+        """With the names of those whose model only serves, as a teacher or a perceptual loss does.
+
+        Something else may yet move them: an update by hand, or an optimizer that keeps master copies.
+        """
+        left_out: dict[str, torch.Tensor] = {}
+        resting: set[str] = set()
+        for module, root in self._context.roots.items():
+            if root in (step.taught or step.models):
+                parameters = self._context.parameters([root])
+                free = {name: each for name, each in parameters if id(each) not in owned}
+                left_out |= free
+                if len(free) == len(parameters) and not getattr(module, "training", True):
+                    resting.update(free)
+        return [(name, each) for name, each in left_out.items() if self._is_ours(each)], resting
 
     def _is_ours(self, parameter: torch.Tensor) -> bool:
         """Of replicas, the first rank's stands for all."""
@@ -82,7 +104,7 @@ class Movements:
         return _Row(name, parameter, owned, before, after, after - before if gradient is None else gradient)
 
     def _measure(self, rows: list[_Row]) -> torch.Tensor:
-        """For each, the last four fields of a `Movement`."""
+        """For each, a `Movement`'s `change`, `size`, `pushed` and `still`."""
         before, after = torch.stack([row.before for row in rows]), torch.stack([row.after for row in rows])
         unknown = torch.full_like(rows[0].after, torch.nan)
         last = torch.stack([self._last_of(row.parameter, unknown) for row in rows])
@@ -108,6 +130,9 @@ class Movements:
         return tensor.take(places)
 
 
-def _store(labels: list[tuple[str, bool]], step: Step, rows: list[Any]) -> None:
-    pairs = zip(labels, rows, strict=True)
-    evidence.note_updates(step, (evidence.Movement(*label, *row) for label, row in pairs))
+def _store(labels: list[tuple[str, bool, float | None, bool]], step: Step, rows: list[Any]) -> None:
+    movements = [
+        evidence.Movement(name, owned, change, size, pushed, still, rate, resting)
+        for (name, owned, rate, resting), (change, size, pushed, still) in zip(labels, rows, strict=True)
+    ]
+    evidence.note_updates(step, movements)

@@ -85,9 +85,8 @@ class Origins:
         if self._unused is None and not any(map(self.has_examined, work.models)):
             with unobserved():
                 origin = self._in_weights(work) or self._in_graph(work, loss)
-            origin |= (
-                {"subject": name} if origin["where"] == "loss" else {}
-            )  # Its call is not in the trail yet.
+            if origin["where"] == "loss":
+                origin["subject"] = name  # Its call is not in the trail yet.
             run = self._context.run
             marked, lane = run.current(), run.recorder.lane(TRAIN)
             self._unused = work, marked.number if marked else lane.upcoming + (loop.done is not None), origin
@@ -105,11 +104,8 @@ class Origins:
             return
         with unobserved():
             origin = self._in_weights(work) or self._in_constants(work) or self._in_batch()
-        recorder = self._context.run.recorder
         if origin and origin.get("ago") and self._is_news(work, self._trained):
-            loop = self._context.loop()
-            last = recorder.lane(TRAIN).upcoming - (loop is None or loop.done is None)
-            recorder.note(ORIGIN, origin | {"ago": 0}, TRAIN, last)
+            self._note_on_last_update(origin)
         elif origin:
             work.note(ORIGIN, **origin | {"ago": 0})
 
@@ -122,7 +118,32 @@ class Origins:
             bad = [pair for pair in pairs if health(pair[1].grad)[0] is not Health.FINITE]  # type: ignore[arg-type]
             if bad and self._is_news(work, self._trained):
                 name, parameter = self._nearest_the_loss(bad)
-                work.note(ORIGIN, ago=0, **_gradient(name, bad), **_counts(parameter.grad))
+                if self._had_bad_input(parameter, parameter.grad, bad):
+                    work.note(ORIGIN, ago=0, **self._in_batch() or _INPUT)
+                else:
+                    work.note(ORIGIN, ago=0, **_gradient(name, bad), **_counts(parameter.grad))
+
+    def in_last_update(self) -> None:
+        """The run is ending, so no later loss will show what that update did to the weights."""
+        for _, model in self._context.roots.items():
+            if model.updater is None or self.has_examined(model):
+                continue
+            parameters = [
+                (name, each)
+                for name, each in self._context.parameters([model])
+                if each.requires_grad and devices.on_host(each)
+            ]
+            with unobserved():
+                if bad := [pair for pair in parameters if _is_spoilt(*pair)]:
+                    name, parameter = self._nearest_the_loss(bad)
+                    if self._came_by_gradient(parameter, parameters):
+                        self._trained.add(model)
+                        self._note_on_last_update(_gradient(name, bad))
+
+    def _note_on_last_update(self, origin: Origin) -> None:
+        recorder, loop = self._context.run.recorder, self._context.loop()
+        last = recorder.lane(TRAIN).upcoming - (loop is None or loop.done is None)
+        recorder.note(ORIGIN, origin | {"ago": 0}, TRAIN, max(last, 0))
 
     def watch_from_afar(self, work: Pass) -> None:
         """Without waiting for an accelerator, only the step can be told.
@@ -169,8 +190,21 @@ class Origins:
             return None
         name, parameter = self._nearest_the_loss(bad)
         if self._update_is_suspect(work) and self._came_by_gradient(parameter, parameters):
-            return _gradient(name, bad) | {"ago": 1}
+            origin = _INPUT if self._had_bad_input(parameter, parameter, bad) else _gradient(name, bad)
+            return origin | {"ago": 1}
         return self._weights(work, *bad[0]) | {"others": len(bad) - 1}
+
+    def _had_bad_input(self, weight: torch.Tensor, spoilt: torch.Tensor | None, bad: Named) -> bool:
+        """A tanh or a sigmoid makes an infinite input finite, and only the first layer's gradient shows it.
+
+        That of the weights is a product with the input, so whole columns are lost. The bias's is not.
+        """
+        if len(bad) != 1 or spoilt is None or not private.is_plain(spoilt) or spoilt.ndim < 2:
+            return False
+        if not any(weight is next(module.parameters(), None) for module, _ in self._context.roots.items()):
+            return False
+        lost = ~spoilt.detach().isfinite().flatten(1)
+        return len(lost) > 1 and bool(lost.all(0).equal(lost.any(0)) and not lost.all())
 
     def _update_is_suspect(self, work: Pass) -> bool:
         habits = self._context.habits
@@ -299,8 +333,8 @@ def _is_spoilt(name: str, parameter: torch.Tensor) -> bool:
 
 
 def _version(model: Any) -> int:
-    probe = model.probes[-1]() if getattr(model, "probes", None) else None
-    return 0 if probe is None else private.version(probe)
+    """Another framework's model has none."""
+    return int(model.version()) if hasattr(model, "version") else 0
 
 
 def _gradient(name: str, bad: Named) -> Origin:
