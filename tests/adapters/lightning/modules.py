@@ -1,7 +1,5 @@
 """Small LightningModules that note what they really did."""
 
-import time
-
 import lightning.pytorch as pl
 import torch
 from torch import nn
@@ -22,9 +20,9 @@ WAYS = {
 }
 
 
-def loader(batches, size=4, wait=0.0):
+def loader(batches, size=4, wait=None):
     def collate(samples):
-        time.sleep(wait)
+        wait()
         return default_collate(samples)
 
     generator = torch.Generator().manual_seed(1)

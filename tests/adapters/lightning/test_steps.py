@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import time
 
 import lightning.pytorch as pl
 import pytest
@@ -14,6 +13,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, IterableDataset
 
 import otel_ml
+from otel_ml.testing import capture
 from tests.adapters.conformance import Trouble
 from tests.adapters.lightning.modules import WAYS, Classifying, Gan, Lit, loader, trainer
 
@@ -71,17 +71,17 @@ def test_resuming_in_the_middle_of_an_epoch(record):
 
 
 @every_way
-def test_validation_amid_a_step_is_not_charged_to_it(record, settings, explicit):
-    slow = LambdaCallback(on_validation_epoch_end=lambda *_: time.sleep(0.3))
-    with record(**settings) as recorded:
+def test_validation_amid_a_step_is_not_charged_to_it(settings, explicit):
+    slow = LambdaCallback(on_validation_epoch_end=lambda *_: captured.advance(1))
+    with capture(**settings) as captured:
         fitting = trainer(slow, explicit=explicit, accumulate_grad_batches=2, val_check_interval=3)
         fitting.fit(model := Lit(), loader(8), loader(1.5))
-    assert recorded.counts == {"train": 4, "eval": 4}  # The sanity check is not among them.
-    assert recorded.values("loss") == list(model.losses.values())
-    assert recorded.values("loss", "eval") == model.eval_losses
-    assert recorded.values("batch_size") == [8] * 4
-    assert recorded.values("batch_size", "eval") == [4, 2] * 2
-    assert max(*recorded.durations(), *recorded.durations("eval")) < 0.3
+    for mode in ("train", "eval"):  # The sanity check is not among them.
+        assert [step["duration"] for step in captured.steps(mode)] == [0] * 4
+    training, validation = captured.scalars(), captured.scalars("eval")
+    assert (training["loss"], list(validation["loss"].values())) == (model.losses, model.eval_losses)
+    assert list(training["batch_size"].values()) == [8] * 4
+    assert list(validation["batch_size"].values()) == [4, 2] * 2
 
 
 @every_way
@@ -257,23 +257,25 @@ def test_batches_that_are_fetched_ahead_or_by_the_module(record, kind, data):
 
 
 @every_way
-def test_the_wait_for_data_belongs_to_the_step_that_uses_it(record, settings, explicit):
-    with record(**settings) as recorded:
+def test_the_wait_for_data_belongs_to_the_step_that_uses_it(settings, explicit):
+    with capture(**settings) as captured:
         fitting = trainer(explicit=explicit, max_epochs=2, accumulate_grad_batches=2)
-        fitting.fit(Lit(), loader(3, wait=0.03), loader(2, wait=0.02))
-    assert (recorded.phases()["data"] >= [0.06, 0.03] * 2).all()
-    assert (recorded.phases("eval")["data"] >= 0.02).all()
+        fitting.fit(
+            Lit(), loader(3, wait=lambda: captured.advance(3)), loader(2, wait=lambda: captured.advance(2))
+        )
+    assert [step["phases"]["data"] for step in captured.steps()] == [6, 3] * 2
+    assert [step["phases"]["data"] for step in captured.steps("eval")] == [2] * 4
 
 
-def test_the_wait_for_any_iterable_is_measured(record):
+def test_the_wait_for_any_iterable_is_measured():
     def batches():
         for batch in loader(3):
-            time.sleep(0.03)
+            captured.advance(1)
             yield batch
 
-    with record() as recorded:
+    with capture() as captured:
         trainer().fit(Lit(), batches())
-    assert recorded.phases()["data"].sum() >= 0.09
+    assert sum(step["phases"].get("data", 0) for step in captured.steps()) == 3
 
 
 def test_phases_are_the_steps_children_and_no_time_goes_missing(record):
@@ -286,9 +288,18 @@ def test_phases_are_the_steps_children_and_no_time_goes_missing(record):
     assert all(a["endTimeUnixNano"] == b["startTimeUnixNano"] for a, b in itertools.pairwise(steps))
 
 
-class SlowToSave(Lit):
-    def on_save_checkpoint(self, checkpoint):
-        time.sleep(0.05)
+def slow_to_save(captured):
+    model = Lit()
+    model.on_save_checkpoint = lambda checkpoint: captured.advance(1)
+    return model
+
+
+def saving_times(captured):
+    return {
+        step["step"]: step["phases"]["checkpoint"]
+        for step in captured.steps()
+        if "checkpoint" in step["phases"]
+    }
 
 
 @pytest.mark.parametrize(
@@ -296,21 +307,23 @@ class SlowToSave(Lit):
     [({"every_n_train_steps": 2}, False, [1, 3, 5]), ({}, False, [2, 5]), ({}, True, [3, 5])],
     ids=["by-steps", "by-epochs", "after-validation"],
 )
-def test_checkpoints_are_a_phase(record, saving, validates, steps):
-    slow = LambdaCallback(on_train_epoch_end=lambda *_: time.sleep(0.3))
-    with record() as recorded:
+def test_checkpoints_are_a_phase(saving, validates, steps):
+    slow = LambdaCallback(on_train_epoch_end=lambda *_: captured.advance(10))
+    with capture() as captured:
         saves = ModelCheckpoint(**saving, save_on_train_epoch_end=not (validates or saving))
-        trainer(slow, saves, max_epochs=2).fit(SlowToSave(), loader(3), loader(1) if validates else None)
-    saved = recorded.phases()["checkpoint"]
-    assert (saved > 0).nonzero()[0].tolist() == steps
-    assert (saved[steps] >= 0.05).all()
-    assert (recorded.durations() - saved.clip(0) < 0.3).all()
+        trainer(slow, saves, max_epochs=2).fit(
+            slow_to_save(captured), loader(3), loader(1) if validates else None
+        )
+    assert saving_times(captured) == dict.fromkeys(steps, 1)
+    assert [step["duration"] for step in captured.steps()] == [int(number in steps) for number in range(6)]
 
 
-def test_a_callback_alone_sees_checkpoints(record):
-    with record(instrument=False) as recorded:
-        trainer(ModelCheckpoint(), explicit=True, max_epochs=2).fit(SlowToSave(), loader(3), loader(1))
-    assert (recorded.phases()["checkpoint"] >= 0.05).nonzero()[0].tolist() == [3, 5]
+def test_a_callback_alone_sees_checkpoints():
+    with capture(instrument=False) as captured:
+        trainer(ModelCheckpoint(), explicit=True, max_epochs=2).fit(
+            slow_to_save(captured), loader(3), loader(1)
+        )
+    assert [number for number, seconds in saving_times(captured).items() if seconds == 1] == [3, 5]
 
 
 def test_steps_that_the_user_marks_do_not_count_twice(record):

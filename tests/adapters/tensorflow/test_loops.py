@@ -1,5 +1,4 @@
 import gc
-import time
 
 import keras
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import otel_ml
+from otel_ml.testing import capture
 from tests.adapters.keras.models import GRADIENT, assert_descent, data, descend, layers
 
 RAW = {"collections": ["weights", "gradients"], "save_interval": 1}
@@ -159,17 +159,17 @@ def test_evaluation_is_not_charged_to_training(record, model, compiled, company)
     assert recorded.values("loss", "eval") == scores
 
 
-def test_a_wait_for_data_is_the_next_steps(record, model, company):
+def test_a_wait_for_data_is_the_next_steps(model, company):
     def slowly():
         for batch in zip(*(np.split(each, 3) for each in data(12)), strict=True):
-            time.sleep(0.05)
+            captured.advance(1)
             yield batch
 
-    with record() as recorded:
+    with capture() as captured:
         step = tf.function(stepper(model))
         for x, y in slowly():
             step(x, y)
-    assert (recorded.durations()[1:] >= 0.05).all()
+    assert [step["duration"] for step in captured.steps()[1:]] == [1, 1]
 
 
 def test_gradients_of_inputs_are_no_training(record, model):

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import time
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch.utils.data import IterableDataset
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 import otel_ml
+from otel_ml.testing import capture
 from tests.adapters.conformance import Trouble
 from tests.adapters.transformers.tiny import LENGTH, WAYS, Noting, Trainer, gpt, slowly, texts, trainer
 
@@ -54,7 +54,6 @@ def test_a_resumed_training_goes_on_counting(record, settings, explicit):
 @every_way
 def test_evaluation_and_logs(record, settings, explicit):
     def measure(predictions):
-        time.sleep(0.3)
         return {"answer": 42}
 
     with record(**settings) as recorded:
@@ -71,11 +70,24 @@ def test_evaluation_and_logs(record, settings, explicit):
     assert recorded.values("eval_loss", "eval") == [
         each["eval_loss"] for each in history if "eval_loss" in each
     ]
-    assert max(recorded.durations()[1:].max(), recorded.durations("eval").max()) < 0.3
     if "transformers" not in str(settings) and settings.get("instrument", True):
         assert recorded.values("loss", "eval") == training.eval_losses
         assert recorded.values("batch_size", "eval") == [4, 2] * 3
         assert (recorded.phases("eval")["data"] > 0).all()
+
+
+@every_way
+def test_computing_metrics_is_charged_to_no_step(settings, explicit):
+    def measure(predictions):
+        captured.advance(1)
+        return {}
+
+    with capture(**settings) as captured:
+        options = {"eval_strategy": "steps", "eval_steps": 2}
+        trainer(texts(4), texts(1.5), explicit=explicit, compute_metrics=measure, **options).train()
+    last_batches = captured.steps("eval")[1::2]  # For a callback, the first begins by the Trainer's clock.
+    assert [step["duration"] for step in captured.steps() + last_batches] == [0] * 6
+    assert captured.steps()[3]["start"] == 1
 
 
 @pytest.mark.parametrize("way", ["automatic", "both", "callback", "without-torch"])
@@ -162,16 +174,15 @@ def test_no_time_goes_missing(record):
         ("callback", {"save_strategy": "epoch", "eval_strategy": "epoch"}, [3, 5]),
     ],
 )
-def test_checkpoints_are_a_phase(record, monkeypatch, way, options, steps):
+def test_checkpoints_are_a_phase(monkeypatch, way, options, steps):
     settings, explicit = WAYS[way]
     model, save = gpt(), transformers.PreTrainedModel.save_pretrained
-    monkeypatch.setattr(type(model), "save_pretrained", lambda *a, **k: (time.sleep(0.05), save(*a, **k)))
-    with record(**settings) as recorded:
+    monkeypatch.setattr(type(model), "save_pretrained", lambda *a, **k: (captured.advance(1), save(*a, **k)))
+    with capture(**settings) as captured:
         options = {**options, "num_train_epochs": 2, "save_only_model": True}
         trainer(texts(3), texts(1), model=model, explicit=explicit, **options).train()
-    saved = recorded.phases()["checkpoint"]
-    assert (saved > 0).nonzero()[0].tolist() == steps
-    assert (saved[steps] >= 0.05).all()
+    saved = [step["phases"].get("checkpoint") for step in captured.steps()]
+    assert saved == [1 if number in steps else None for number in range(6)]
 
 
 @every_way
