@@ -140,10 +140,10 @@ class Pipeline:
     def picks_ahead(self, mode: str, number: int) -> bool:
         return self._picker(mode).ahead(number)
 
-    def send(self) -> None:
+    def send(self, activity: Activity | None) -> None:
+        """What is due. With no `activity` nothing has begun, and no heartbeat is sent."""
         self.diagnosing.tick()
-        recorder = self._recorder
-        if (activity := recorder.components.activity(recorder.program.activity())) is not None:
+        if activity is not None:
             self._send(activity)
 
     def close(self) -> None:

@@ -22,7 +22,7 @@ from otel_ml.recording.stacks import Sites
 from otel_ml.recording.undecided import copy_of
 from otel_ml.recording.waits import Waits
 from otel_ml.telemetry.rows import Alike, pack, pack_alike, unpack
-from otel_ml.telemetry.stamps import now
+from otel_ml.telemetry.stamps import OTHER, now
 from otel_ml.telemetry.step import TRAIN, Afterthought, Reading, Step
 
 if TYPE_CHECKING:
@@ -279,7 +279,8 @@ class Recorder:
                 due = now() - UNDECIDED_SECONDS * 1e9
                 overdue = urgent or any(step.end < due for step in undecided)
                 self.pipeline.file_undecided(undecided if overdue else ())
-                self.pipeline.send()
+                activity = self.program.activity()
+                self.pipeline.send(Activity(OTHER, now()) if self.components.is_idle(activity) else activity)
 
     def catch_up(self, final: bool) -> None:
         """Return once the application's providers have everything."""

@@ -15,7 +15,7 @@ from otel_ml.recording.components import calls
 from otel_ml.recording.components.calls import BATCH, Call
 from otel_ml.recording.components.declaring import Component
 from otel_ml.store.fork_gate import Gate
-from otel_ml.telemetry.stamps import OTHER, now
+from otel_ml.telemetry.stamps import OTHER
 from otel_ml.telemetry.step import PREDICT, TRAIN
 
 if TYPE_CHECKING:
@@ -147,14 +147,11 @@ class Ledger:
                     return components.read_attempt(location) or self.stats()
         return self.stats()
 
-    def activity(self, of_steps: Activity | None = None) -> Activity | None:
-        """A service may be idle, so its heartbeat ages only while a step is under way."""
-        from otel_ml.recording.recorder import Activity
-
+    def is_idle(self, of_steps: Activity | None) -> bool:
+        """A service may wait for requests, so its heartbeat ages only while a step is under way."""
         last = self._recorder.last
         serving = last is not None and last.nests is not None and last.mode != TRAIN
-        idle = of_steps is None or (serving and of_steps.phase == OTHER)
-        return Activity(OTHER, now()) if self.in_use and idle else of_steps
+        return self.in_use and (of_steps is None or (serving and of_steps.phase == OTHER))
 
     def close(self) -> None:
         self.drain(ended=True)
