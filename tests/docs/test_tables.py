@@ -5,6 +5,8 @@ import re
 from functools import cache
 
 import pytest
+from opentelemetry import environment_variables as api_variables
+from opentelemetry.sdk import environment_variables as sdk_variables
 
 import otel_ml
 from otel_ml.adapters.public import Loop
@@ -102,7 +104,7 @@ _INCIDENTS = (names.FINDING, notes.STALL, notes.FAILURE)
 
 
 def attributes(signals):
-    listed = signals.column("Attribute", "Span") | signals.column("Attributes")
+    listed = signals.column("Attribute", "Span") | signals.column("Attributes") | signals.column("Name")
     of_metrics = {each.partition(" by ")[2] for each in named("metric") if " by " in each}
     others = {name for name in named("name") if "." in name.strip(".") and not name.endswith(".")}
     return listed, of_metrics | others | {names.LOSS, names.FIRST_ITEM}
@@ -246,3 +248,14 @@ def test_the_readme_lists_every_page_and_counts_the_rules():
     listed = [re.search(r"\((.*)\)", row["Page"])[1] for row in README.rows("Page")]
     assert sorted(listed) == [f"docs/{each}" for each in MANUAL]
     assert ("Nineteen rules" in README.text) == (len(BUILT_IN) == 19)
+
+
+def test_the_standard_variables_are_those_that_the_code_or_the_sdk_reads():
+    listed = set()
+    for row in page("backends").rows("Variable", "Effect"):
+        cells = code_in(row["Variable"])
+        listed.update(f"OTEL_EXPORTER_OTLP{name}" if name.startswith("_") else name for name in cells)
+    listed.update(re.findall(r"OTEL_EXPORTER_PROMETHEUS_\w+", page("backends").prose))
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "otel_ml").rglob("*.py"))
+    read = set(re.findall(r'"(OTEL_(?!ML_)[A-Z_]+[A-Z])"', source))
+    assert {"OTEL_SDK_DISABLED"} < read <= listed <= {*dir(api_variables), *dir(sdk_variables)}
