@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from otel_ml import _faults
-from otel_ml.adapters import children
+from otel_ml.adapters import children, greenlets
 from otel_ml.adapters.endings import Endings
 from otel_ml.adapters.hints import hints
 from otel_ml.adapters.registry import ADAPTERS, ALIASES, Adapters
@@ -206,9 +206,7 @@ def regroup() -> None:
             return
         if session._run.recorder.last is None:
             session._run.loops.forget()  # A look at a batch, or a trial call, is not worth a run of its own.
-        _end(None)
-        session._prepare(replace(session._options, origin=Origin(session._options.settings.run_id, hints)))
-        _start(session)
+        _restart(session, replace(session._options, origin=Origin(session._options.settings.run_id, hints)))
 
 
 def watch(model: object, name: str | None = None) -> None:
@@ -258,6 +256,21 @@ def _start(session: Session) -> None:
     session._adapters.start()
     session._endings.start()
     session._adapters.when_imported("multiprocessing", partial(children.invite, follow))
+    session._adapters.when_imported(greenlets.EVENTS, partial(greenlets.listen, _renew))
+
+
+def _renew() -> None:
+    """Make the run's locks anew, unless it has begun to record."""
+    with _lock:
+        if _session is not None and not _session._run.recorder.awake:
+            _restart(_session, _session._options)
+
+
+def _restart(session: Session, options: Options) -> None:
+    """The program's handle then stands for the new run."""
+    _end(None)
+    session._prepare(options)
+    _start(session)
 
 
 def switch_on() -> None:
