@@ -37,6 +37,7 @@ HOMES = {
     "transformers": ("adapters.transformers",),
     "xgboost": ("adapters.xgboost",),
     "botocore": ("store",),
+    "packaging": ("cli",),
     "pandas": ("store",),
     "plotly": ("cli",),
     "google": ("telemetry",),
@@ -50,7 +51,7 @@ REQUIRED = {"numpy", "psutil"}
 def modules_in(folder):
     return {
         ".".join(path.relative_to(folder.parent).with_suffix("").parts).removesuffix(".__init__"): path
-        for path in sorted(folder.rglob("*.py"))
+        for path in sorted([*folder.rglob("*.py"), *folder.rglob("*.pyi")])
     }
 
 

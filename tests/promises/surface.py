@@ -15,6 +15,7 @@ from pathlib import Path
 
 from otel_ml import cli
 from otel_ml.adapters import registry
+from otel_ml.diagnosis.rulebook import thresholds_of
 from otel_ml.diagnosis.rules import BUILT_IN
 from otel_ml.settings import config_file, resolution
 from otel_ml.telemetry import instruments, names, system
@@ -29,6 +30,12 @@ MODULES = ("otel_ml", "otel_ml.testing", "otel_ml_exporters")
 HANDED_OUT = {
     "Session": "otel_ml.adapters.session",
     "Run": "otel_ml.store.run",
+    "Event": "otel_ml.store.event_parser",
+    "Loop": "otel_ml.adapters.public",
+    "Finding": "otel_ml.diagnosis.finding",
+    "Steps": "otel_ml.diagnosis.given",
+    "Tensors": "otel_ml.diagnosis.given",
+    "Statistics": "otel_ml.diagnosis.given",
     "Tensor": "otel_ml.store.tensor",
     "StepBlock": "otel_ml.store.table",
     "Note": "otel_ml.store.notes",
@@ -110,7 +117,7 @@ def _instance_attributes(kind):
 
 
 def _commands(parser=None, command="otel-ml"):
-    actions = (parser or cli._parser())._actions
+    actions = (parser or cli.build_parser())._actions
     for place, action in enumerate(each for each in actions if not each.option_strings):
         if isinstance(action, argparse._SubParsersAction):
             for name, subparser in action.choices.items():
@@ -140,7 +147,7 @@ def _settings():
 def _rules():
     for rule in BUILT_IN:
         yield f"rule {rule.id}", ""
-        yield from ((f"rule {rule.id}.{name}", "") for name in rule.thresholds())
+        yield from ((f"rule {rule.id}.{name}", "") for name in thresholds_of(rule))
 
 
 def _signals():
