@@ -4,63 +4,70 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 from typing import Any
 
 from otel_ml._faults import printable
-from otel_ml.cli import terminal
-from otel_ml.cli.showing import layout
+from otel_ml.cli import layout, terminal
+from otel_ml.cli.arguments import BAD_INPUT, add_command, add_json_argument
+
+_VERDICTS = {True: ": accepted", False: ": NOT accepted", None: ""}
+_NO_FRAMEWORK = "  none with an adapter is installed; steps can be marked by hand"
 
 
 def register(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
+    parser = add_command(
+        subparsers,
         "doctor",
-        help="check the settings, the frameworks and the endpoints",
+        _doctor,
+        summary="check the installation, the settings and the endpoints",
         description="Print what a run that was started here would use, and ask each configured endpoint "
         "whether it takes each signal. The requests are empty, so nothing is stored.",
+        examples={
+            "otel-ml doctor": "Find out why a run is not recorded, or does not reach its backend.",
+            "otel-ml doctor --json": "The same, for a script to read.",
+        },
+        status="0 whatever the endpoints answer, or 2 for a bad setting.",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.set_defaults(handler=_doctor)
+    add_json_argument(parser)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
     from otel_ml.cli.examining import examine
 
     found = examine()
-    terminal.say(json.dumps(found, indent=2) if arguments.json else "\n".join(_lines(found)))
+    if arguments.json:
+        terminal.say_json(found)
+    else:
+        terminal.say("\n".join(_lines(found)))
     for error in found["errors"]:
-        terminal.say(f"otel-ml: {printable(error)}", sys.stderr)
-    return 2 if found["errors"] else 0
+        terminal.warn(error)
+    return BAD_INPUT if found["errors"] else 0
 
 
 def _lines(found: dict[str, Any]) -> list[str]:
-    lines = layout.paragraph(
-        ", ".join(f"{name} {version}" for name, version in found["versions"].items()), ""
-    )
-    lines += ["", "Settings"]
-    lines += _pairs({key: f"{_text(s['value'])}  ({s['source']})" for key, s in found["settings"].items()})
-    if found["variables"]:
-        lines += ["", "OpenTelemetry's variables"]
-        lines += [printable(f"  {name}={value}") for name, value in found["variables"].items()]
-    lines += ["", "Frameworks"]
-    lines += _pairs(
-        {name: f"{f['version']}, adapter {f['adapter']}" for name, f in found["frameworks"].items()}
-    )
-    lines += (
-        [] if found["frameworks"] else ["  none with an adapter is installed; steps can be marked by hand"]
-    )
-    lines += [
-        "",
-        "Measuring",
-        *_pairs({"kernel": found["kernel"], "GPUs": found["gpus"]}),
-        "",
-        "Destinations",
-    ]
-    for each in found["destinations"]:
-        verdict = {True: ": accepted", False: ": NOT accepted", None: ""}[each["accepted"]]
-        lines.append(printable(f"  {each['signal']:9}{each['to']}{verdict}"))
-        lines += layout.paragraph(each["note"], " " * 11)
+    versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
+    settings = {key: f"{_text(each['value'])}  ({each['source']})" for key, each in found["settings"].items()}
+    frameworks = {
+        name: f"{each['version']}, adapter {each['adapter']}" for name, each in found["frameworks"].items()
+    }
+    remarks = [found["start_up"]["note"], *found["broken_pins"]]
+    sections = {
+        "Installation": [line for remark in remarks for line in layout.paragraph(remark, "  ")],
+        "Settings": _pairs(settings),
+        "OpenTelemetry's variables": [printable(f"  {k}={v}") for k, v in found["variables"].items()],
+        "Frameworks": _pairs(frameworks) or [_NO_FRAMEWORK],
+        "Measuring": _pairs({"kernel": found["kernel"], "GPUs": found["gpus"]}),
+        "Destinations": [line for each in found["destinations"] for line in _destination(each)],
+    }
+    lines = layout.paragraph(versions, "")
+    for title, section in sections.items():
+        lines += ["", title, *section] if section else []
     return lines
+
+
+def _destination(row: dict[str, Any]) -> list[str]:
+    head = f"  {row['signal']:9}{row['to']}{_VERDICTS[row['accepted']]}"
+    return [printable(head), *layout.paragraph(row["note"], " " * 11)]
 
 
 def _pairs(pairs: dict[str, str]) -> list[str]:

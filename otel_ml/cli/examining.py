@@ -7,22 +7,33 @@ import platform
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import cache
 from importlib import metadata, util
 from typing import Any
 
+import numpy
 from opentelemetry.sdk.resources import Resource
 
 from otel_ml import settings, tensors
 from otel_ml._version import __version__
-from otel_ml.adapters.registry import ADAPTERS, is_disabled
+from otel_ml.adapters import plugins
+from otel_ml.adapters.registry import ADAPTERS, clash, is_disabled
+from otel_ml.cli.installation import StartUp, broken_pins, start_up
+from otel_ml.collections.reduction_config import reduction_names
 from otel_ml.settings import SettingError, Settings
+from otel_ml.settings.resolution import CONFIG_VARIABLES
+from otel_ml.settings.values import nearest_existing
+from otel_ml.store.layout import DEFAULT_PARENT
 from otel_ml.telemetry import system
 from otel_ml.telemetry.sending import stock, variables
 from otel_ml.telemetry.sending.channels import ScrapeChannel, packager
 from otel_ml.telemetry.sending.variables import FOLDER, OTLP, SCRAPE, SIGNALS, Misconfigured, Signal
 
 _PATIENCE = 5.0
+_MODES = ("train", "eval", "predict")
+_BY_BUDGET = "by the time budget"
+_KEYS = {"save_config": "save_interval", "reduction_config": "reductions"}  # As the user spells them.
 _KERNELS = {
     "avx2": "avx2 (C)",
     "portable": "portable (C)",
@@ -42,16 +53,20 @@ def examine() -> dict[str, Any]:
     except SettingError as error:
         errors.append(str(error))
     destinations = list(_destinations(resolved, errors))
+    frameworks, starting = dict(_frameworks(resolved)), start_up()
+    distributions = filter(None, (each["distribution"] for each in frameworks.values()))
     return {
         "versions": {
             "otel-ml": __version__,
             "Python": platform.python_version(),
-            "OpenTelemetry": _version("opentelemetry-sdk"),
-            "NumPy": _version("numpy"),
+            "OpenTelemetry": metadata.version("opentelemetry-sdk"),
+            "NumPy": numpy.__version__,
         },
+        "start_up": {"automatic": starting is StartUp.AUTOMATIC, "note": starting.value},
+        "broken_pins": list(broken_pins(dict.fromkeys(distributions))),
         "settings": dict(_settings(resolved, enabled)),
         "variables": dict(variables.in_force()),
-        "frameworks": dict(_frameworks(resolved)),
+        "frameworks": frameworks,
         "kernel": _KERNELS[tensors.kernel_name()],
         "gpus": system.describe_gpus(),
         "destinations": destinations,
@@ -60,57 +75,64 @@ def examine() -> dict[str, Any]:
 
 
 def _settings(resolved: Settings, enabled: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-    yield (
-        "enabled",
-        {"value": enabled, "source": "OTEL_ML_ENABLED" if variables.text("OTEL_ML_ENABLED") else "default"},
-    )
-    schedule = resolved.save_config
-    intervals = {
-        m: s.save_interval for m in ("train", "eval", "predict") if schedule and (s := schedule.for_mode(m))
-    }
-    alike = len(intervals) == 3 and len(set(intervals.values())) == 1
-    values = {
-        "out_dir": resolved.out_dir,
-        "run_id": resolved.run_id,
+    source = "OTEL_ML_ENABLED" if variables.text("OTEL_ML_ENABLED") else "default"
+    yield "enabled", {"value": enabled, "source": source}
+    variable = next(filter(variables.text, CONFIG_VARIABLES), None)
+    yield "config", {"value": variable and variables.text(variable), "source": variable or "default"}
+    readable = {
         "collections": [each.name for each in resolved.collections],
         "include_regex": list(resolved.include_regex),
-        "save_config": intervals["train"] if alike else intervals or "by the time budget",
-        "reduction_config": list(resolved.reduction_config.names) if resolved.reduction_config else [],
-        "trace_interval": resolved.trace_interval or "by the time budget",
+        "save_config": _save_interval(resolved),
+        "reduction_config": list(reduction_names(kept)) if (kept := resolved.reduction_config) else [],
+        "trace_interval": resolved.trace_interval or _BY_BUDGET,
         "hyperparameters": sorted(resolved.hyperparameters),  # Not their values, which may be secrets.
         "disabled_adapters": sorted(resolved.disabled_adapters),
-        "quiet": resolved.quiet,
-        "upload_timeout": resolved.upload_timeout,
-        "max_series": resolved.max_series,
-        "find_origin": resolved.find_origin,
+        "profile_steps": (steps := resolved.profile_steps) and f"{steps[0]}-{steps[-1]}",
         "rules": [f"{key}={given.value}" for key, given in resolved.rules],
         "custom_rules": [str(given.value) for given in resolved.custom_rules],
         "stop_on": [str(given.value) for given in resolved.stop_on],
-        "profile_steps": (steps := resolved.profile_steps) and f"{steps[0]}-{steps[-1]}",
     }
-    for field, value in values.items():
-        key = {"save_config": "save_interval", "reduction_config": "reductions"}.get(field, field)
-        yield key, {"value": value, "source": resolved.sources.get(field, "default")}
+    for name in (field.name for field in fields(Settings) if field.compare):
+        value = readable.get(name, getattr(resolved, name))
+        yield _KEYS.get(name, name), {"value": value, "source": resolved.sources.get(name, "default")}
 
 
-def _frameworks(resolved: Settings) -> Iterator[tuple[str, dict[str, str]]]:
+def _save_interval(resolved: Settings) -> object:
+    """One number, or one for each mode where they differ."""
+    if (config := resolved.save_config) is None:
+        return _BY_BUDGET
+    intervals = {mode: each.save_interval for mode in _MODES if (each := config.for_mode(mode))}
+    are_alike = len(intervals) == len(_MODES) and len(set(intervals.values())) == 1
+    return intervals["train"] if are_alike else intervals or _BY_BUDGET
+
+
+def _frameworks(resolved: Settings) -> Iterator[tuple[str, dict[str, Any]]]:
     for name, entry in ADAPTERS.items():
-        packages = (module.partition(".")[0] for module in entry.modules)
-        if package := next((each for each in packages if each in sys.modules or util.find_spec(each)), None):
-            yield (
-                name,
-                {
-                    "version": _version(package),
-                    "adapter": "disabled" if is_disabled(name, resolved) else "on",
-                },
-            )
+        if found := next(filter(None, map(_installed, entry.modules)), None):
+            yield name, {**found, "adapter": "disabled" if is_disabled(name, resolved) else "on"}
+    for plugin in plugins.installed():
+        state = "disabled" if is_disabled(plugin.name, resolved) else "on"
+        if (reason := clash(plugin)) is not None:
+            unused = {"distribution": None, "version": "-", "adapter": f"not used: {reason}"}
+            yield f"{plugin.name} ({plugin.distribution})", unused
+        elif found := _installed(plugin.name):
+            yield plugin.name, {**found, "adapter": f"{state}, from {plugin.distribution}"}
 
 
-def _version(name: str) -> str:
+def _installed(module: str) -> dict[str, Any] | None:
+    package = module.partition(".")[0]
+    if package not in sys.modules and util.find_spec(package) is None:
+        return None
     try:
-        return metadata.version(name)
+        distribution, version = package, metadata.version(package)
     except metadata.PackageNotFoundError:  # `tensorflow` may come from `tensorflow-cpu`.
-        return next(map(metadata.version, metadata.packages_distributions().get(name, ())), "unknown version")
+        if not (distribution := next(iter(_providers().get(package, ())), "")):
+            return {"distribution": None, "version": "unknown version"}
+        version = metadata.version(distribution)
+    return {"distribution": distribution, "version": version}
+
+
+_providers = cache(metadata.packages_distributions)  # It reads every installed package's list of files.
 
 
 def _destinations(resolved: Settings, errors: list[str]) -> Iterator[dict[str, Any]]:
@@ -122,7 +144,7 @@ def _destinations(resolved: Settings, errors: list[str]) -> Iterator[dict[str, A
     with ThreadPoolExecutor(len(SIGNALS)) as pool:
         yield from pool.map(lambda each: _ask(each[0], each[1], errors), remote)
     if resolved.out_dir or remote != listed or not remote:
-        folder = resolved.out_dir or os.path.join("otel-ml-runs", resolved.run_id or "<run id>")
+        folder = resolved.out_dir or os.path.join(DEFAULT_PARENT, resolved.run_id or "<run id>")
         yield _row("files", folder, False, why) if (why := _unwritable(folder)) else _row("files", folder)
 
 
@@ -156,12 +178,9 @@ def _try_serving() -> dict[str, Any]:
 def _unwritable(folder: str) -> str:
     if "://" in folder:
         return "" if util.find_spec("boto3") else "S3 needs boto3: pip install 'otel-ml[s3]'"
-    nearest = os.path.abspath(folder)
-    while not os.path.exists(nearest):
-        nearest = os.path.dirname(nearest)
-    return (
-        "" if os.path.isdir(nearest) and os.access(nearest, os.W_OK) else f"{nearest} is no writable folder"
-    )
+    nearest = nearest_existing(os.path.abspath(folder))
+    is_writable = os.path.isdir(nearest) and os.access(nearest, os.W_OK)
+    return "" if is_writable else f"{nearest} is no writable folder"
 
 
 def _row(signal: str, to: str, accepted: bool | None = None, note: str = "") -> dict[str, Any]:

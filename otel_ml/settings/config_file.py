@@ -17,6 +17,7 @@ from otel_ml.collections import (
     SaveConfig,
     SaveConfigMode,
 )
+from otel_ml.collections.save_config import inherit
 from otel_ml.settings import values
 from otel_ml.settings.given import Given, SettingError, is_blank
 
@@ -76,7 +77,7 @@ class ConfigFile:
         if "save_histogram" in level:
             collection.save_histogram = values.boolean(level["save_histogram"])
         if schedule := _save_config(level):
-            collection.save_config = schedule.inheriting(run_wide)
+            collection.save_config = inherit(schedule, run_wide)
         if level.keys() & _REDUCTION_KEYS:
             # A flag alone adjusts the run's reductions; a list of its own starts afresh, as in smdebug.
             collection.reduction_config = _reduction_config(
@@ -179,7 +180,7 @@ def _save_config(level: Level) -> SaveConfig | None:
     common = _schedule(level, "")
     if common is None and not any(by_mode.values()):
         return None
-    return SaveConfig(by_mode).inheriting(SaveConfig.from_save_config_mode(common) if common else None)
+    return inherit(SaveConfig(by_mode), SaveConfig.from_save_config_mode(common) if common else None)
 
 
 def _reduction_config(level: Level) -> ReductionConfig | None:

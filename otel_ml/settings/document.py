@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 import re
+import site
 import sys
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from otel_ml.settings import values
@@ -73,5 +76,17 @@ def _parse_toml(text: str) -> Any:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
+        if find_spec("tomli") is None:
+            _import_from_later_site("tomli")
         import tomli as tomllib
     return tomllib.loads(text)
+
+
+def _import_from_later_site(name: str) -> None:
+    """While Python reads our `.pth` file, the site folders that come after ours are not yet on its path."""
+    before = sys.path[:]
+    sys.path += [site.getusersitepackages(), *site.getsitepackages()]
+    try:
+        import_module(name)
+    finally:
+        sys.path[:] = before

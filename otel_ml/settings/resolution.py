@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from otel_ml.collections import Collection, CollectionManager, ReductionConfig, SaveConfig, SaveConfigMode
+from otel_ml.collections.save_config import inherit
 from otel_ml.settings import config_file, rules, values
 from otel_ml.settings.config_file import ConfigFile
 from otel_ml.settings.given import Given, is_blank
@@ -35,9 +36,10 @@ _PARSERS: dict[str, Callable[[Given], Any]] = {
     "stop_on": rules.listed,
 }
 _ARGUMENTS = (*_PARSERS, "collections", "save_interval", "config")
+CONFIG_VARIABLES = ("OTEL_ML_CONFIG", "SMDEBUG_CONFIG_FILE_PATH")
 _VARIABLES = {
     **{key: (f"OTEL_ML_{key.upper()}",) for key in _ARGUMENTS},
-    "config": ("OTEL_ML_CONFIG", "SMDEBUG_CONFIG_FILE_PATH"),
+    "config": CONFIG_VARIABLES,
     "hyperparameters": (),
 }
 
@@ -88,7 +90,7 @@ def resolve(arguments: Mapping[str, object], environ: Mapping[str, str] = os.env
     found["reduction_config"] = file.reduction_config()
     schedule, source = file.save_config()
     if given := direct.get("save_interval"):
-        schedule, source = _save_config(given).inheriting(schedule), given.source
+        schedule, source = inherit(_save_config(given), schedule), given.source
     found["save_config"] = schedule, source
 
     described = {name: file.collection(name, schedule) for name in file.collections}

@@ -24,11 +24,7 @@ def listed(given: Given) -> tuple[Given, ...]:
 
 
 def finite_number(given: Given) -> float:
-    try:
-        number = math.nan if isinstance(given.value, bool) else float(given.value)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number):
+    if not math.isfinite(number := values.as_number(given.value)):
         raise given.refuse("a number")
     return number
 

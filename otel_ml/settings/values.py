@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ _BOOLEANS = {
     **dict.fromkeys(("false", "0", "no", "off"), False),
 }
 _MAX_RUN_ID_BYTES = 200  # File systems allow 255.
+_NOT_ON_WINDOWS = '<>:"|?*'
 
 
 def boolean(given: Given) -> bool:
@@ -26,7 +28,7 @@ def boolean(given: Given) -> bool:
     return _BOOLEANS[word]
 
 
-def _number(value: Any) -> float:
+def as_number(value: Any) -> float:
     """NaN, which fails every comparison, for what is not a number."""
     try:
         return math.nan if isinstance(value, bool) else float(value)
@@ -35,7 +37,7 @@ def _number(value: Any) -> float:
 
 
 def whole_number(given: Given, least: int = 0) -> int:
-    number = _number(given.value)
+    number = as_number(given.value)
     if not (number >= least and number.is_integer()):
         raise given.refuse(f"a whole number, {least} or more")
     return given.value if type(given.value) is int else int(number)
@@ -61,14 +63,14 @@ def size(given: Given) -> int:
     """Bytes, or so many of a unit."""
     match = re.fullmatch(r"(.*?)\s*(?:([kmgt])(i?))?b?", str(given.value).strip().lower(), re.DOTALL)
     assert match is not None  # Every part may be empty.
-    number = _number(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    number = as_number(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
     if not 100_000 <= number < math.inf:
         raise given.refuse("a size of 100kB or more, such as 500MB or 2GiB")
     return int(number)
 
 
 def seconds(given: Given) -> float:
-    number = _number(given.value)
+    number = as_number(given.value)
     if not 0 <= number < math.inf:
         raise given.refuse("a number of seconds, 0 or more")
     return number
@@ -146,6 +148,8 @@ def run_id(given: Given) -> str:
     is_one_name = text not in ("", ".", "..") and text.isprintable() and not {"/", "\\"} & set(text)
     if not is_one_name or len(text.encode()) > _MAX_RUN_ID_BYTES:
         raise given.refuse(f"usable as one folder name (no slashes, at most {_MAX_RUN_ID_BYTES} bytes)")
+    if sys.platform == "win32" and set(text) & set(_NOT_ON_WINDOWS):
+        raise given.refuse(f"usable as one folder name (on Windows, none of {_NOT_ON_WINDOWS})")
     return text
 
 
@@ -166,11 +170,17 @@ def out_dir(given: Given) -> str:
             raise given.refuse(allowed)
         return f"s3://{url[2].rstrip('/')}"
     try:
-        folder = existing = os.path.abspath(text)
+        folder = os.path.abspath(text)
     except OSError:
         raise given.refuse(allowed, "it is relative, and the working directory is gone") from None
-    while not os.path.exists(existing) and existing != os.path.dirname(existing):
-        existing = os.path.dirname(existing)
+    existing = nearest_existing(folder)
     if os.path.exists(existing) and not os.path.isdir(existing):
         raise given.refuse(allowed, f"{existing} is a file")
     return folder
+
+
+def nearest_existing(absolute: str) -> str:
+    """The path or the nearest of its parents that exists; failing that its root, such as a missing drive."""
+    while not os.path.exists(absolute) and absolute != os.path.dirname(absolute):
+        absolute = os.path.dirname(absolute)
+    return absolute

@@ -1,3 +1,4 @@
+import inspect
 import json
 import socket
 import subprocess
@@ -5,6 +6,7 @@ import sys
 
 import pytest
 
+import otel_ml
 from otel_ml import tensors
 from tests.recorded import python
 
@@ -98,3 +100,29 @@ def test_a_port_for_scrapes_that_is_taken(cli, monkeypatch):
         monkeypatch.setenv("OTEL_EXPORTER_PROMETHEUS_PORT", str(taken.getsockname()[1]))
         assert accepted(cli) == {"metrics": False}
     assert accepted(cli) == accepted(cli) == {"metrics": None}
+
+
+def test_no_setting_is_left_out(cli):
+    shown = json.loads(cli("doctor", "--json").out)["settings"]
+    in_code_only = {"views", "tracer_provider", "meter_provider", "instrument"}
+    assert set(inspect.signature(otel_ml.init).parameters) - in_code_only <= set(shown)
+
+
+def test_other_packages_adapters_and_a_frameworks_broken_pin(cli, tmp_path, monkeypatch):
+    (tmp_path / "trees.py").write_text("raise AssertionError")
+    (folder := tmp_path / "trees-2.0.dist-info").mkdir()
+    pins = ("numpy<1,!=0.5", "psutil>1", "numpy<0.1; extra == 'old'", "absent")
+    (folder / "METADATA").write_text(
+        "Name: trees\nVersion: 2.0" + "".join(f"\nRequires-Dist: {p}" for p in pins)
+    )
+    (folder / "entry_points.txt").write_text("[otel_ml.adapters]\ntrees = trees:Ours\ntorch = trees:Clashing")
+    monkeypatch.syspath_prepend(tmp_path)
+    found = json.loads(cli("doctor", "--json").out)
+    assert found["frameworks"]["trees"] == {
+        "distribution": "trees",
+        "version": "2.0",
+        "adapter": "on, from trees",
+    }
+    assert found["frameworks"]["torch (trees)"]["adapter"].startswith("not used: ")
+    (pin,) = (each for each in found["broken_pins"] if each.startswith("trees"))
+    assert pin.endswith('Try: pip install otel-ml "numpy<1"') and "trees needs numpy<1" in cli("doctor").out

@@ -43,3 +43,11 @@ def test_bad_input_is_named_and_nothing_runs(tmp_path, arguments, named):
     result = otel_ml(tmp_path, "run", *arguments)
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
     assert named in result.stderr
+
+
+def test_a_shell_script_needs_no_dashes_and_gets_the_usual_signals(tmp_path):
+    (tmp_path / "job.sh").write_text(f"#!/bin/sh\nyes | head -1\nexec {sys.executable} train.py\n")
+    (tmp_path / "job.sh").chmod(0o755)
+    result = otel_ml(tmp_path, "run", "-o", "run", "./job.sh")
+    assert (result.returncode, result.stdout) == (3, "y\n__main__ []\n") and "pipe" not in result.stderr
+    assert Recorded(tmp_path / "run").counts == {"train": 4}
