@@ -22,7 +22,10 @@ from otel_ml.store import launch, share
 from otel_ml.store.errors import RunError
 from otel_ml.store.folder import is_s3, open_folder
 
+Follow = Callable[[Options], None]  # Starts a run in a child. It goes there by pickle.
+
 _KEY = "otel_ml.invitation"
+_follow: Follow | None = None
 
 
 class _Invitation:
@@ -38,7 +41,9 @@ class _Invitation:
         return _Invitation, ()
 
 
-def invite() -> None:
+def invite(follow: Follow) -> None:
+    global _follow
+    _follow = follow
     launch.heirlooms()[_KEY] = _Invitation()
 
 
@@ -76,14 +81,13 @@ def _packed(options: Options) -> bytes:
     """Unpickled by `_accept` itself, so that no failure there ends the child."""
     host = options.origin.bequeath()
     nowhere: Any = None
-    return pickle.dumps((replace(options, origin=nowhere, tracer_provider=None, meter_provider=None), host))
+    portable = replace(options, origin=nowhere, tracer_provider=None, meter_provider=None)
+    return pickle.dumps((_follow, portable, host))
 
 
 def _accept(packed: bytes) -> _Invitation:
     try:
-        from otel_ml.adapters.session import follow
-
-        options, host = pickle.loads(packed)
+        follow, options, host = pickle.loads(packed)
         if active.run is None:
             follow(replace(options, origin=launch.Origin(options.settings.run_id, hints)))
         # It may have begun as it imported the program, or by the variable.

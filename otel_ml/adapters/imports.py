@@ -18,11 +18,11 @@ class ImportWatcher:
         self._searching = threading.local()
 
     def when_imported(self, name: str, callback: Callable[[], None]) -> None:
-        if sys.modules.get(name) is not None:
-            callback()
-            return
+        module = sys.modules.get(name)
         self._callbacks[name] = callback
-        if self not in sys.meta_path:
+        if module is not None:
+            _when_finished(getattr(module, "__spec__", None), lambda: self._imported(name))
+        elif self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
     def stop(self) -> None:
@@ -67,3 +67,27 @@ class _Loader:
         module.__loader__ = self._spec.loader = self._loader  # The module never sees us.
         self._loader.exec_module(module)
         self._imported()
+
+
+def _when_finished(spec: Any, finished: Callable[[], None]) -> None:
+    """A module is in `sys.modules` from the start of its import, which another thread may be amid.
+
+    So may a fork. All that marks the end is that `importlib` clears the private `_initializing` of its spec.
+    `finished` may be called twice.
+    """
+    if not getattr(spec, "_initializing", False):
+        finished()
+        return
+    kind = type(spec)
+
+    def set_attribute(self: Any, name: str, value: object) -> None:
+        ends = name == "_initializing" and not value
+        if ends:
+            self.__class__ = kind
+        kind.__setattr__(self, name, value)
+        if ends:
+            finished()
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_attribute})
+    if not spec._initializing:  # It ended meanwhile.
+        finished()
