@@ -1,8 +1,11 @@
-"""Numbers as people read them."""
+"""Numbers and paths as people read them."""
 
 from __future__ import annotations
 
 import math
+import re
+import shlex
+import sys
 
 
 def number(value: float) -> str:
@@ -41,3 +44,10 @@ def percent(share: float) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 step`, `1,200 steps`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shell_word(path: str) -> str:
+    """To be pasted into a command. Windows' `cmd` knows no single quotes."""
+    if sys.platform != "win32":
+        return shlex.quote(path)
+    return path if re.fullmatch(r"[\w.:/\\-]+", path) else f'"{path}"'

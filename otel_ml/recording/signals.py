@@ -50,6 +50,9 @@ def set_in_system(number: int, address: int) -> None:
 
 def set_in_table(number: int, handler: object) -> int:
     """Returns the address of the system's handler that Python would have set with it."""
+    if not SUPPORTED:
+        set_both(number, handler)
+        return DEFAULT
     action = _Action()
     _sigaction(int(number), None, action)
     try:
@@ -85,7 +88,7 @@ class _Postponed:
 @contextmanager
 def postponed() -> Iterator[None]:
     """Ctrl-C and SIGTERM take effect after the block, so that they cannot leave its work half done."""
-    if not (SUPPORTED and on_main_thread()):
+    if not on_main_thread():
         yield
         return
     interrupt, terminate = (_Postponed(int(n), in_table(n)) for n in (signal.SIGINT, signal.SIGTERM))
@@ -114,5 +117,5 @@ def _after_fork() -> None:
             stand_in.release()
 
 
-if SUPPORTED:
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from otel_ml._faults import contain
@@ -74,22 +73,16 @@ class Watchdog:
         changed = abs(resident - self._noted_resident) > _WORTH_A_NOTE * resident
         if changed or time.monotonic() - self._noted_at >= 0.9 * self._interval():
             self._noted_at, self._noted_resident = time.monotonic(), resident
-            if (
-                changed
-            ):  # Otherwise a step's number may be a batch behind, which is cheaper and misleads nobody.
+            if changed:  # Otherwise it does not matter that the step's number may be a batch behind.
                 recorder.program.catch_up()
             self._note_memory(resident)
             if (dropped := recorder.pipeline.dropped()) != self._dropped:
                 self._dropped = dropped
                 recorder.note(DROPPED, dropped)
 
-    @cached_property
-    def _limit(self) -> int:
-        return memory.limit()
-
     def _note_memory(self, resident: int) -> None:
         recorder = self._recorder
-        data: dict[str, Any] = {"resident": resident, "limit": self._limit}
+        data: dict[str, Any] = {"resident": resident, "limit": memory.limit()}
         if found := {each.name: each.memory for read in recorder.accelerators for each in read()}:
             data["accelerators"] = found
         last = recorder.last

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 
 from otel_ml.store.checksum import Buffer
 from otel_ml.store.errors import DamagedData
-from otel_ml.store.folder import check_name
+from otel_ml.store.layout import check_name
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _READ = os.O_RDONLY | _BINARY
@@ -17,6 +18,8 @@ _WRITE = os.O_WRONLY | os.O_CREAT | _BINARY | getattr(os, "O_NOFOLLOW", 0)
 _JOINED_BYTES = 1 << 20
 _ALLOCATED_ON_TRUST = 1 << 20
 _MAX_REMEMBERED = 1 << 16
+_IN_USE = (5, 32)  # Windows' ERROR_ACCESS_DENIED and ERROR_SHARING_VIOLATION.
+_PAUSES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.5)
 
 
 class DiskFolder:
@@ -85,7 +88,7 @@ class DiskFolder:
 
     def put(self, name: str, *pieces: Buffer) -> None:
         with self._draft(name, f"{name}.tmp", pieces) as (draft, path):
-            os.replace(draft, path)
+            patiently(os.replace, draft, path)
 
     def create(self, name: str, data: bytes) -> bool:
         with self._draft(name, f"{name}.{os.urandom(8).hex()}.tmp", [data]) as (draft, path):
@@ -94,7 +97,7 @@ class DiskFolder:
                 created = True
             except FileExistsError:
                 created = False
-            os.unlink(draft)
+            patiently(os.unlink, draft)
         return created
 
     def append(self, name: str, *pieces: Buffer) -> int:
@@ -114,7 +117,7 @@ class DiskFolder:
     def remove(self, name: str) -> None:
         """Delete a file, and its folder if that leaves it empty."""
         path = self._target(name)
-        os.unlink(path)
+        patiently(os.unlink, path)
         if "/" in name:
             with contextlib.suppress(OSError):
                 os.rmdir(os.path.dirname(path))
@@ -182,6 +185,18 @@ class DiskFolder:
             kind = os.stat(path).st_mode
         if not (stat.S_ISREG(kind) or stat.S_ISDIR(kind)):
             raise PermissionError(f"{name!r} is not a plain file")
+
+
+def patiently(change: Callable[..., None], *paths: str) -> None:
+    """Windows neither replaces nor deletes a file while a reader or a virus scanner has it open."""
+    for pause in _PAUSES:
+        try:
+            return change(*paths)
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _IN_USE:
+                raise
+        time.sleep(pause)
+    return change(*paths)
 
 
 def _link(draft: str, path: str, data: bytes) -> None:

@@ -184,10 +184,17 @@ def server_master() -> int | None:
     if (parent := _multiprocessing_parent()) is not None:
         target = getattr(sys.modules["multiprocessing"].current_process(), "_target", None)
         return parent if str(getattr(target, "__module__", "")).partition(".")[0] in _SERVERS else None
-    if "gunicorn.arbiter" in sys.modules:
-        with suppress(OSError), open(f"/proc/{os.getppid()}/cmdline", "rb") as file:
-            return os.getppid() if b"gunicorn" in file.read() else None
+    if "gunicorn.arbiter" in sys.modules and "gunicorn" in _command_line(os.getppid()):
+        return os.getppid()
     return None
+
+
+def _command_line(pid: int) -> str:
+    import psutil  # Not at every start of Python.
+
+    with suppress(psutil.Error, OSError):
+        return " ".join(psutil.Process(pid).cmdline())
+    return ""
 
 
 def heirlooms() -> dict[str, Any]:
@@ -199,11 +206,15 @@ def heirlooms() -> dict[str, Any]:
 
 def _start_time(pid: int) -> int | None:
     """Process ids come round again, and in a container they are the same every time."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[19])
-    except (OSError, IndexError, ValueError):
-        return None
+    # Ticks since boot first: psutil's time moves with the system's clock there, so ranks could disagree.
+    with suppress(OSError, IndexError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+        return int(file.read().rpartition(b")")[2].split()[19])
+    if sys.platform != "linux":
+        import psutil
+
+        with suppress(psutil.Error, OSError):
+            return int(psutil.Process(pid).create_time() * 1000)
+    return None
 
 
 def _digest(*parts: object) -> str:

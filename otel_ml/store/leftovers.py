@@ -18,12 +18,14 @@ from otel_ml.store.folder import open_folder
 from otel_ml.store.limits import MAX_JSON_BYTES, load_json
 from otel_ml.store.s3 import S3Folder
 from otel_ml.store.spool import LABEL
+from otel_ml.store.stored_attempt import Attempt
 from otel_ml.store.uploader import fetch_earlier_records, upload
 
 
 def send_spool(path: str) -> tuple[int, str]:
     """Returns the number of files and the attempt's URL. The spool goes only when all of it has arrived."""
     spool = DiskFolder(os.path.expanduser(path))
+    Attempt(spool, (None, None))  # Refuses the format of a later release, which may have other files.
     label, member = _read_label(spool)
     remote = open_folder(label["claimed"] or label["url"])
     if not label["claimed"]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from otel_ml.store import attempts, index, step_files
 from otel_ml.store.destination import DiskDestination
-from otel_ml.store.disk import DiskFolder
+from otel_ml.store.disk import DiskFolder, patiently
 from otel_ml.store.limits import MAX_JSON_BYTES
 
 # Small, as a segment is uploaded again each time that it has grown.
@@ -45,7 +45,7 @@ class Earlier(NamedTuple):
         with open(earlier, "ab") as target, open(path, "rb") as source:
             shutil.copyfileobj(source, target)
         folder.put(index_file, merged)
-        os.replace(earlier, path)
+        patiently(os.replace, earlier, path)
 
 
 class Spool:

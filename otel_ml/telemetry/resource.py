@@ -29,9 +29,7 @@ def of_process(identity: Identity, application: Resource | None = None) -> Resou
     merged: Any = {**attributes, **ours}
     try:
         return Resource.create(merged)
-    except (
-        RuntimeError
-    ):  # It runs its detectors on threads, and none can start once the main one has returned.
+    except RuntimeError:  # Its detectors run on threads, and none can start once the main one has returned.
         return Resource({**_SDK, **configured, **merged})
 
 

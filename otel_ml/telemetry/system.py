@@ -60,13 +60,16 @@ class Accelerator(NamedTuple):
 
 class System:
     def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._last_cpu = time.monotonic(), self._process.cpu_times()
+        self._process: psutil.Process | None = None
+        with suppress(psutil.Error, OSError):  # A sandbox may hide /proc.
+            process = psutil.Process()
+            self._process, self._last_cpu = process, (time.monotonic(), process.cpu_times())
         self._gpus = _Gpus()
 
     def observe(self, accelerators: Sequence[Accelerator]) -> Iterator[Observation]:
-        with suppress(psutil.Error, OSError):  # A sandbox may hide /proc.
-            yield from self._of_process()
+        if self._process is not None:
+            with suppress(psutil.Error, OSError):
+                yield from self._of_process(self._process)
         for generation, counts in enumerate(gc.get_stats()):
             yield COLLECTIONS, (str(generation),), counts["collections"]
         for each in accelerators:
@@ -76,8 +79,8 @@ class System:
     def close(self) -> None:
         self._gpus.close()
 
-    def _of_process(self) -> Iterator[Observation]:
-        process, at = self._process, time.monotonic()
+    def _of_process(self, process: psutil.Process) -> Iterator[Observation]:
+        at = time.monotonic()
         with process.oneshot():
             times, memory, threads = process.cpu_times(), process.memory_info(), process.num_threads()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

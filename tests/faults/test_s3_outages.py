@@ -113,3 +113,10 @@ def keep_pace():
     while len(glob.glob(os.environ["TMPDIR"] + "/*/otel/workers/*/spans-*")) > 10:
         time.sleep(0.02)
 """
+
+
+def test_a_spool_of_a_later_release_is_left_alone(tmp_path, capsys):
+    (tmp_path / "otel").mkdir()
+    (tmp_path / "otel/run.json").write_text('{"version": 2}')
+    assert main(["replay", "--upload", str(tmp_path)]) == 2
+    assert "upgrade otel-ml" in capsys.readouterr().err and (tmp_path / "otel/run.json").exists()
