@@ -6,8 +6,6 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from otel_ml.store.layout import check_name as check_name
-
 
 class Folder(Protocol):
     """Names are relative and use `/`. Every failure is an OSError, and a missing file a FileNotFoundError."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import shlex
 import threading
 import time
 
 from otel_ml import _faults
+from otel_ml._text import shell_word
 from otel_ml._threads import Background
 from otel_ml.store import attempts, step_files
 from otel_ml.store.disk import DiskFolder
@@ -79,7 +79,7 @@ class S3Destination:
             return
         path = self.left_in = self._spool.folder.path
         message = f"not everything reached {self.location} ({self._problem}); the rest stays in {path}"
-        message += f" (send it with: otel-ml replay --upload {shlex.quote(path)})"
+        message += f" (send it with: otel-ml replay --upload {shell_word(path)})"
         _faults.logger.warning("otel-ml: %s", _faults.printable(message))  # Too important to be rationed.
         self._spool.close(finished)
 

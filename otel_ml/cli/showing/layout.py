@@ -1,1 +1,0 @@
-from otel_ml.cli.layout import *  # noqa: F403
