@@ -10,6 +10,7 @@ import inspect
 import re
 import sys
 import textwrap
+from abc import ABC
 from importlib import import_module
 from pathlib import Path
 
@@ -26,10 +27,11 @@ SNAPSHOT = Path(__file__).with_name("public.txt")
 
 MODULES = ("otel_ml", "otel_ml.testing", "otel_ml_exporters")
 
-# Users never name these classes, but are handed their instances.
+# Users are handed instances of these, and never make one.
 HANDED_OUT = {
     "Session": "otel_ml.adapters.session",
-    "Run": "otel_ml.store.run",
+    "Run": "otel_ml",
+    "Captured": "otel_ml.testing",
     "Event": "otel_ml.store.event_parser",
     "Loop": "otel_ml.adapters.public",
     "Finding": "otel_ml.diagnosis.finding",
@@ -80,10 +82,16 @@ def _python():
 
 
 def _described(subject, value):
-    if inspect.isclass(value):
+    if subject.rpartition(".")[2] in HANDED_OUT:
+        yield subject, ""
+    elif inspect.isclass(value):
         is_built = not issubclass(value, enum.Enum) and any("__init__" in vars(each) for each in _ours(value))
         yield subject, spelled(value) if is_built else ""
-        bases = (each for each in value.__mro__[1:-1] if not each.__name__.startswith("_"))
+        bases = (
+            each
+            for each in value.__mro__[1:-1]
+            if each not in (ABC, BaseException) and each.__name__[0] != "_"
+        )
         yield from ((f"{subject} is a {each.__name__}", "") for each in bases)
         yield from _members(subject, value)
     elif callable(value):
