@@ -89,10 +89,24 @@ class Loop(Places):
             work.taught += (model,)
         work.graph |= graph
         work.learns |= learns
-        work.resting |= not training and not work.learns and model in self.habits.training
+        if not (training or work.learns or work.resting):
+            work.resting = model in self.habits.training or any(map(model.overlaps, self.habits.training))
+        return work
+
+    def scores_unseen(self, at: int) -> Pass | None:
+        """A loss is computed without gradients, in a program whose model is never seen to run."""
+        work, latest = self.work, self.latest
+        if self.updating or (latest is not None and latest.fed and latest.source.trains):  # type: ignore[union-attr]
+            return None  # It is only to be logged.
+        if work is None or not work.fed:
+            work = self._begin(at, None)
+        work.unseen = True
         return work
 
     def backward(self, at: int) -> Pass:
+        if (over := self.work) is not None and over.unseen and over.scored:
+            self.work = None  # Nothing was seen of the forward pass that followed it.
+            self._retire(over, wary=False)
         before = self.pending[-1] if self.pending else self.done
         work, self.waits_for = self.work or self._begin(at, None), BACKWARD
         if self._held:
@@ -116,6 +130,8 @@ class Loop(Places):
         """Returns the pass whose gradients the optimizer is about to use."""
         if not self.pending and self.work is None:
             self._begin(at, None)
+        elif len(self.pending) > 1:
+            self._undo_cleared()
         self.updating, self.update_starts = True, at
         return self.pending[-1] if self.pending else self.work  # type: ignore[return-value]
 
@@ -123,6 +139,7 @@ class Loop(Places):
         self.updating = False
         habits, passes, work = self.habits, self.pending, self.work
         closure = bool(passes) and passes[-1].end > self.update_starts
+        habits.tracks_input |= bool(passes) and passes[-1].tracks_input
         habits.micro_batches = 1 if closure else max(len(passes), 1)
         if work is not None and passes and work.models and not verdicts.serves(work, passes[-1]):
             work.until = self.update_starts
@@ -175,34 +192,33 @@ class Loop(Places):
         self.latest = Pass(steps.ends[-1])  # Where the next begins.
 
     def gradients_cleared(self) -> bool:
-        """Undo the pending passes, unless they were followed by an update by hand. Their time stays."""
+        """Undo the pending passes, unless they were followed by an update by hand."""
         self._note_movement()
-        if self._moves or not self.habits.driven(self.pending[-1]) or self.habits.by_hand:
+        if self._moves or self.habits.by_hand:
             return False
-        undone, work = joined(self.pending, same_batch=False), self.work
+        if not self.habits.driven(self.pending[-1]):
+            self.pending[-1].cleared = True  # They are steps if no update ever comes.
+            return False
+        lead, work = _undone(self.pending), self.work
         self.pending = []
-        lead = Pass(undone.start)
-        lead.end, lead.stamps = undone.end, undone.stamps
-        for name, value in undone.saved.items():
-            lead.save(name, value)
-        lead.keep(each for each in undone.readings.values() if each.settled or each.by_hand)
-        for span in undone.live:
-            lead.go_live(span)
-        lead.late = [late for late in undone.late if not late.is_scalar]
-        if work is None or not work.fetches:
-            lead.source, lead.fetches, lead.sizes = undone.source, min(undone.fetches, 1), undone.sizes[-1:]
         if work is None:
             self.work = self.latest = lead
         elif work.learns or not work.worked:
-            work.absorb(lead)
-            work.start, work.since = lead.start, None
-            if lead.fetches:
-                work.source, work.fetches, work.sizes = lead.source, lead.fetches, lead.sizes
+            _lead_into(lead, work)
         return True
 
-    def held_with_losses(self) -> list[Pass]:
-        """Those that the next backward pass would claim, and of which an adapter can tell if it should."""
-        return [each for each in self._held if each.tag is not None] if self._held else []
+    def attacked(self) -> None:
+        """The gradient of the input was taken. The losses so far were only for that."""
+        if (work := self.work) is not None:
+            work.attacked = True
+            if not work.learns:
+                work.forget_losses()
+
+    def doubtful(self) -> list[Pass]:
+        """Held passes that the next backward pass would claim. An adapter can tell whether it should."""
+        if not self._held:
+            return []
+        return [each for each in self._held if each.tag is not None or each.graph_ends is not None]
 
     def optimizer_made(self) -> None:
         """A new training starts: what came before is no part of its first step."""
@@ -348,14 +364,26 @@ class Loop(Places):
         """Join `work` with the held passes that fed it. The rest were evaluation amid training."""
         if not self._held:
             return work
-        served = [work]
-        while self._held and verdicts.serves(self._held[-1], work):
-            served.append(self._held.pop())
-            if served[-1].unused or served[-1].error:
-                served[-1].sizes, served[-1].fetches, served[-1].criteria = [], 0, ()
-            self._remember(served[-1].site, TRAIN)
+        first = len(self._held)
+        while first and verdicts.serves(self._held[first - 1], work):
+            first -= 1
+        while first < len(self._held) and self._held[first].acts_before(work):
+            first += 1
+        served, self._held = self._held[first:], self._held[:first]
+        for each in served:
+            if each.unused or each.error:
+                each.sizes, each.fetches, each.criteria = [], 0, ()
+            self._remember(each.site, TRAIN)
         self._resolve_held(amid_training=True)
-        return joined(served[::-1], same_batch=True)
+        return joined([*served, work], same_batch=True)
+
+    def _undo_cleared(self) -> None:
+        pending = self.pending
+        for index in range(len(pending) - 1, 0, -1):
+            if pending[index - 1].cleared:
+                _lead_into(_undone(pending[:index]), pending[index])
+                self.pending = pending[index:]
+                return
 
     def _note_movement(self) -> None:
         last = self.pending[-1]
@@ -401,7 +429,7 @@ class Loop(Places):
             self._emit_inference(work, amid_training=amid_training)
 
     def _emit_inference(self, work: Pass, *, amid_training: bool) -> None:
-        if work.left and work.learns and not work.error and (self.habits.may_update or self.habits.trained):
+        if work.left and work.learns and not work.error and self.habits.expects_training:
             self._discard(work)  # A signal came before its backward pass.
             return
         mode = verdicts.inference_mode(work, self.habits, amid_training=amid_training)
@@ -459,6 +487,28 @@ class Loop(Places):
         if len(self.habits.verdicts) >= _MAX_SITES:
             self.habits.verdicts.clear()
         self.habits.verdicts[site] = mode
+
+
+def _undone(passes: list[Pass]) -> Pass:
+    """What stays of passes whose gradients were thrown away: their time, and what the user saved."""
+    undone = joined(passes, same_batch=False)
+    lead = Pass(undone.start)
+    lead.end, lead.stamps = undone.end, undone.stamps
+    for name, value in undone.saved.items():
+        lead.save(name, value)
+    lead.keep(_without_drafts(undone).values())
+    for span in undone.live:
+        lead.go_live(span)
+    lead.late = [late for late in undone.late if not late.is_scalar]
+    lead.source, lead.fetches, lead.sizes = undone.source, min(undone.fetches, 1), undone.sizes[-1:]
+    return lead
+
+
+def _lead_into(lead: Pass, work: Pass) -> None:
+    work.absorb(lead)
+    work.start, work.since = lead.start, None
+    if lead.fetches and not work.fetches:
+        work.source, work.fetches, work.sizes = lead.source, lead.fetches, lead.sizes
 
 
 def _without_drafts(work: Pass) -> dict[str, Reading]:

@@ -13,6 +13,8 @@ from otel_ml.telemetry.step import Step
 if TYPE_CHECKING:
     from otel_ml.recording.catalog import Look
 
+UNNAMED = ""  # In a step's `criteria`, a loss that came from no loss module.
+
 
 class Source:
     """One run through a data loader."""
@@ -53,6 +55,10 @@ class Model(ABC):
     @abstractmethod
     def trainable(self) -> bool: ...
 
+    def overlaps(self, other: Model) -> bool:
+        """Whether they are the same, or one is a part or a wrapper of the other."""
+        return self is other
+
     @abstractmethod
     def read_weights(self, step: Step, look: Look) -> None: ...
 
@@ -72,15 +78,19 @@ class Pass(Step):
     graph = False  # Gradients were being tracked,
     learns = False  # and the model was in training mode.
     resting = False  # A model that is being trained was called in evaluation mode.
-    scored = False  # A loss module was called.
+    scored = False  # A loss was computed.
+    has_whole_loss = False  # Its model returned that, so no other loss is a term of it.
     sealed: str | None = None  # The mode of the component that it began in, once that has returned.
     unseen = False  # It is inference by a model whose calls cannot be seen.
-    attacked = False  # Its input's gradient was taken, as in adversarial training.
+    tracks_input = False  # Its first model's input needs a gradient,
+    attacked = False  # and that was taken, as in adversarial training.
     tag: object = None  # By which an adapter knows its loss again,
+    graph_ends: int | None = None  # or the place where its graph ends,
     unused = False  # to find that the next backward pass does not reach it.
     trains = False  # It has a backward pass.
     moved: Callable[[], bool] | None = None  # Whether the weights have changed since that backward pass.
     gradients_read = False
+    cleared = False  # Its gradients were thrown away, before any optimizer was known to train its models.
     scale: Any = None  # The loss scaler's factor, while it is in the gradients.
 
     updaters: tuple[Updater, ...] = ()
@@ -131,6 +141,19 @@ class Pass(Step):
         others = [size for own, size in self.sizes if not own]
         return sum(fetched) + sum(others[: max(self.fetches - len(fetched), 0)] if self.fetches else others)
 
+    def is_dwarfed_by(self, other: Pass) -> bool:
+        """Less than half, for a GAN's critic may be given two batches in one."""
+        return 2 * (self.samples or 1) < other.samples
+
+    def acts_before(self, work: Pass) -> bool:
+        """Whether it was an agent's, acting on an observation or a few, and so did not feed `work`."""
+        if self.graph or self.source is not None:
+            return False
+        return self.is_dwarfed_by(work) and any(model.trainable() for model in self.models[:1])
+
+    def forget_losses(self) -> None:
+        self.criteria, self.late = (), [late for late in self.late if not late.is_scalar]
+
     def shares_a_model(self, models: Iterable[Model]) -> bool:
         return not set(self.models).isdisjoint(models)
 
@@ -139,8 +162,9 @@ class Pass(Step):
         self.end = max(self.end, later.end)
         self.models += tuple([model for model in later.models if model not in self.models])
         self.taught += tuple([model for model in later.taught if model not in self.taught])
-        if same_batch and not (self.fetches or self.trains) and later.sizes:
-            self.sizes = []  # The pass that trains knows best.
+        replaced = same_batch and not (self.fetches or self.trains) and later.sizes
+        if replaced and not (self.learns and later.is_dwarfed_by(self)):
+            self.sizes = []  # The pass that trains knows best, unless it only adds a boundary's few points.
         self.sizes += [each for each in later.sizes if each[0] or not (same_batch and self.sizes)]
         if later.tokens and (later.fetches or not (same_batch and self.tokens)):
             self.tokens += later.tokens
@@ -169,6 +193,7 @@ class Habits:
         self.blind = False  # The latest backward pass came from no model that was seen to run.
         self.training: tuple[Model, ...] = ()  # The models of the latest backward passes.
         self.micro_batches = 1
+        self.tracks_input = False  # An update has followed a pass whose input needed a gradient.
         self.verdicts: dict[Hashable, str] = {}  # What the last pass from each site turned out to be.
 
     def add_updater(self, *, seen_born: bool) -> Updater:
@@ -191,6 +216,17 @@ class Habits:
     @property
     def trained(self) -> bool:
         return bool(self.training) or self.blind
+
+    @property
+    def expects_training(self) -> bool:
+        """The program has an optimizer or has trained, unlike one that only serves a model."""
+        return self.may_update or self.trained
+
+    def is_attack(self, work: Pass) -> bool:
+        """Whether a backward pass now is for the input's gradient alone, so that no update will follow."""
+        if not (work.tracks_input and work.resting) or work.learns or self.tracks_input:
+            return False
+        return self.driven(work) and all(updater.updates for updater in self.updaters.copy())
 
     def was_driven(self, work: Pass) -> bool:
         """As `driven`, but also once the optimizer is gone, as it is when `main` has returned."""

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from otel_ml._faults import warn_once
 from otel_ml.collections import CollectionKeys
 from otel_ml.recording.catalog import Catalog
+from otel_ml.recording.passes import UNNAMED
 from otel_ml.telemetry.step import GRAD_NORM, GRADIENT_PREFIX, LOSS, TRAIN, Reading, Step
 
 
@@ -45,6 +46,8 @@ def settle(step: Step, catalog: Catalog) -> None:
     if (postponed := step.postponed) is not None:
         step.postponed = None
         postponed()
+    if step.criteria:
+        _take_unnamed_losses(step)
     if not step.counts or not (step.sums or step.observed or step.criteria or step.norms or step.readings):
         step.scalars = step.saved
         return
@@ -66,6 +69,14 @@ def settle(step: Step, catalog: Catalog) -> None:
             name: each for name, each in step.readings.items() if not name.startswith(GRADIENT_PREFIX)
         }
     step.scalars = {**derived, **step.saved}
+
+
+def _take_unnamed_losses(step: Step) -> None:
+    """They are a step's loss only if nothing else is: no backward pass, no loss module and no trainer."""
+    if unnamed := [value for name, value in step.criteria if name == UNNAMED]:
+        step.criteria = [each for each in step.criteria if each[0] != UNNAMED]
+        if step.counts and step.mode != TRAIN and not step.criteria and LOSS not in step.sums:
+            step.add(LOSS, sum(unnamed))
 
 
 def _norm(reading: Reading) -> float:

@@ -63,4 +63,4 @@ def _over(loop: Places) -> Iterator[tuple[str, Pass]]:
 
 def _is_inference(work: Pass, habits: Habits) -> bool:
     """Not a teacher's pass, say, which the next backward pass will claim."""
-    return not (habits.may_update or habits.trained) or (not work.learns and (work.resting or work.scored))
+    return not habits.expects_training or (not work.learns and (work.resting or work.scored))

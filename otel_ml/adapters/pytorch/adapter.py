@@ -19,13 +19,14 @@ from otel_ml.adapters.pytorch.context import Context
 from otel_ml.adapters.pytorch.data import Waits
 from otel_ml.adapters.pytorch.evidence.recompiles import Recompiles
 from otel_ml.adapters.pytorch.forward import Forward
+from otel_ml.adapters.pytorch.losses import Losses, LossFunction
 from otel_ml.adapters.pytorch.marking import Marking
 from otel_ml.adapters.pytorch.private import tracing
 from otel_ml.adapters.pytorch.replays import replay
 from otel_ml.adapters.pytorch.steady import Steady, Steadying
 from otel_ml.adapters.pytorch.updates import Updates
 from otel_ml.adapters.pytorch.waiting import Waiting
-from otel_ml.adapters.pytorch.wrapping import Begin, Shortcut, unseen, wrap, wrap_module_call
+from otel_ml.adapters.pytorch.wrapping import Begin, Shortcut, unseen, wrap, wrap_loss, wrap_module_call
 from otel_ml.recording import active
 from otel_ml.recording.run import Run, Store
 from otel_ml.telemetry.stamps import BACKWARD, CHECKPOINT, DATA, FORWARD, OPTIMIZER
@@ -36,8 +37,9 @@ class PyTorchAdapter(Adapter):
     def __init__(self, run: Run, module: str) -> None:
         super().__init__(run, module)
         self.context = Context(run)
-        self._forward, self._backward = Forward(self.context), Backward(self.context)
-        steadying = Steadying(self.context, self._forward.score)
+        self._losses = losses = Losses(self.context)
+        self._forward, self._backward = Forward(self.context, losses), Backward(self.context, losses)
+        steadying = Steadying(self.context, losses.score)
         self.updates = Updates(self.context, self._backward, steadying, self._wrap_step)
         self._marking = Marking(self.context)
         self._steps: set[object] = set()
@@ -47,6 +49,7 @@ class PyTorchAdapter(Adapter):
 
     def instrument(self) -> None:
         self._patch_modules()
+        self._patch_losses()
         self._patch_waits()
         self._patch_backward()
         self._patch_optimizers()
@@ -66,10 +69,11 @@ class PyTorchAdapter(Adapter):
         return True
 
     def _settle(self) -> None:
-        """A program may end at a bad loss."""
+        """A program may end at a bad loss, or at a bad gradient."""
         if (steady := self.context.lead.steady) is not None:
             steady.leave(None)
         self.context.origins.settle_unused()
+        self.context.origins.in_last_update()
 
     def _patch_modules(self) -> None:
         # Not global forward hooks: they cost more, break export, and make `torch.compile` warn.
@@ -82,6 +86,15 @@ class PyTorchAdapter(Adapter):
         self._hook(
             module_hooks.register_module_parameter_registration_hook, _with_value(models.note_parameter)
         )
+
+    def _patch_losses(self) -> None:
+        for owner, name, reduction_at in private.loss_operators():
+            original, function = getattr(owner, name), LossFunction(name, reduction_at)
+            self._losses.functions.append(function)
+            reported = self._wrapper(original, partial(self._forward.call_function, function), 0)
+            wrapper = wrap_loss(original, reported, function, self.context.nesting)
+            private.keep_scriptable(self.patches, wrapper, f"aten::{name}")
+            self.patches.replace(owner, name, wrapper)
 
     def _patch_waits(self) -> None:
         waits = Waits(self.context)

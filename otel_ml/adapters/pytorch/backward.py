@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from otel_ml._faults import warn_once
 from otel_ml.adapters import evidence
 from otel_ml.adapters.pytorch import devices, graphs, private
 from otel_ml.adapters.pytorch.context import Context, Root
+from otel_ml.adapters.pytorch.losses import Losses
 from otel_ml.adapters.pytorch.models import Named
 from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.collections import CollectionKeys as Keys
@@ -21,7 +23,7 @@ from otel_ml.recording.passes import Pass
 from otel_ml.telemetry.stamps import BACKWARD, now
 from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, Step
 
-_NODES_SEARCHED = 16
+_NODES_SEARCHED, _NODES_WALKED = 16, 1000
 _COMPILED_STEP = "inside a compiled function, forward time shows as other, with no batch size or activations"
 
 
@@ -32,9 +34,10 @@ def argument(
 
 
 class Backward:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, losses: Losses) -> None:
+        self._context, self._losses = context, losses
         self._scaling = self._dropping = False
+        self._sizes_used: deque[int] = deque(maxlen=16)  # Of odd passes that fed a loss, and are not doubted.
 
     @property
     def is_wary(self) -> bool:
@@ -43,7 +46,7 @@ class Backward:
 
     def backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
         losses, weights = argument(args, kwargs, 0, "tensors"), argument(args, kwargs, 1, "grad_tensors")
-        if (begun := self._begin(losses, weights)) is None:
+        if (begun := self._begin(losses, weights, is_whole=True)) is None:
             return None
         loop, work, start = begun
 
@@ -67,15 +70,17 @@ class Backward:
         inputs = argument(args, kwargs, 1, "inputs")
         if context.nesting.mute or context.nesting.inside or (loop := context.loop()) is None:
             return None
+        if loop.work is not None:
+            loop.work.tag = loop.work.graph_ends = None  # It is used, even if no backward pass reaches it.
         inputs = [inputs] if isinstance(inputs, torch.Tensor) else inputs
         if not isinstance(inputs, list | tuple) or argument(args, kwargs, 4, "create_graph"):
             return None
         modelled = loop.work is not None and bool(loop.work.models)
         if modelled and not any(isinstance(each, torch.nn.Parameter) for each in inputs):
-            loop.work.attacked = True  # type: ignore[union-attr]
+            loop.attacked()
             return None
-        begun = self._begin(argument(args, kwargs, 0, "outputs"), argument(args, kwargs, 2, "grad_outputs"))
-        if begun is None:
+        losses, weights = argument(args, kwargs, 0, "outputs"), argument(args, kwargs, 2, "grad_outputs")
+        if (begun := self._begin(losses, weights, is_whole=False)) is None:
             return None
         loop, work, start = begun
 
@@ -194,7 +199,8 @@ class Backward:
         named = [each for optimizer in optimizers for each in context.models.optimized_by(optimizer)]
         return list(dict([*named, *context.models.parameters(context.models.watched())]).items())
 
-    def _begin(self, losses: Any, weights: Any) -> tuple[Loop, Pass, int] | None:
+    def _begin(self, losses: Any, weights: Any, *, is_whole: bool) -> tuple[Loop, Pass, int] | None:
+        """Not `is_whole` where it may be an inner loop's, while other losses wait for the outer one."""
         context = self._context
         context.nesting.busy = context.nesting.mute = True
         losses, weights = _listed(losses), weights if isinstance(weights, (list, tuple)) else [weights]
@@ -202,19 +208,37 @@ class Backward:
             return None
         if (loop := context.loop()) is None:
             return None
-        if tagged := loop.held_with_losses():
-            found, complete = graphs.nearest(losses, graphs.SCORED, _NODES_SEARCHED * (len(tagged) + 1))
-            reached = {tag for _, tag in found}
-            for each in tagged:
-                each.unused = complete and each.tag not in reached
+        if (work := loop.work) is not None and work.tracks_input and context.habits.is_attack(work):
+            loop.attacked()
+            return None
+        if is_whole and (doubtful := loop.doubtful()):
+            self._find_unused(doubtful, loop.work, losses)
         context.origins.settle_unused(loop.work)
         work = loop.backward(now())
         for index, loss in enumerate(losses):
             self._add_loss(work, loss, weights[index] if index < len(weights) else None)
+        self._losses.back_propagated(losses)
         self._examine(loop, work, losses)
         if context.habits.may_update:
             work.moved = self._watch_for_movement(work)
         return loop, work, context.start(work)
+
+    def _find_unused(self, held: list[Pass], work: Pass | None, losses: list[torch.Tensor]) -> None:
+        """Passes may have a graph only because `no_grad` was left out, as when an agent acts."""
+        if tagged := [each for each in held if each.tag is not None]:
+            found, complete = graphs.nearest(losses, graphs.SCORED, _NODES_SEARCHED * (len(tagged) + 1))
+            reached = {tag for _, tag in found}
+            for each in tagged:
+                each.unused = complete and each.tag not in reached
+        oldest = held[0]
+        if work is None or oldest.graph_ends is None or oldest.samples in self._sizes_used:
+            return
+        if oldest.is_dwarfed_by(work) or (work.samples and work.is_dwarfed_by(oldest)):
+            start = graphs.first_number(losses, _NODES_WALKED)
+            for each in held:
+                each.unused |= each.graph_ends is not None and each.graph_ends <= start
+            if not oldest.unused:
+                self._sizes_used.append(oldest.samples)
 
     def _examine(self, loop: Loop, work: Pass, losses: list[torch.Tensor]) -> None:
         """While the graph is alive. A loss on the host has been read by now."""

@@ -81,16 +81,24 @@ def size_of_packed(packed: PackedSequence) -> int:
     return int(packed.batch_sizes[0])  # These are always on the host.
 
 
-def size_of_input(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+def size_of_input(batch_axis: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
     if args and type(args[0]) is PackedSequence:
         return size_of_packed(args[0])
-    tensor = first_tensor(args)
-    tensor = first_tensor(kwargs) if tensor is None else tensor
+    tensor = _first_input(args, kwargs)
     # A vector of floats is one sample's features; one of integers is a batch of ids.
     if tensor is None or tensor.ndim <= tensor.dtype.is_floating_point:
         return None
-    time_first = isinstance(module, torch.nn.RNNBase) and not module.batch_first and tensor.ndim == 3
-    return tensor.size(1 if time_first else 0)
+    return tensor.size(batch_axis if tensor.ndim > 1 + tensor.dtype.is_floating_point else 0)
+
+
+def shape_of_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:
+    tensor = _first_input(args, kwargs)
+    return () if tensor is None or tensor.is_nested else tuple(tensor.shape)
+
+
+def _first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    tensor = first_tensor(args)
+    return first_tensor(kwargs) if tensor is None else tensor
 
 
 def count_tokens(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

@@ -15,7 +15,15 @@ from otel_ml.adapters.pytorch.devices import Devices
 from otel_ml.adapters.pytorch.evidence.movement import Movements
 from otel_ml.adapters.pytorch.evidence.origin import Origins
 from otel_ml.adapters.pytorch.evidence.units import Units
-from otel_ml.adapters.pytorch.models import ByIdentity, Models, Named, has_weights, is_loss, unwrapped
+from otel_ml.adapters.pytorch.models import (
+    ByIdentity,
+    Models,
+    Named,
+    has_weights,
+    is_loss,
+    takes_time_first,
+    unwrapped,
+)
 from otel_ml.adapters.pytorch.wrapping import Lead, Nesting
 from otel_ml.recording import active
 from otel_ml.recording.loop import Loop
@@ -45,11 +53,26 @@ class Root(Model):
         )
         self.embeds = any(isinstance(each, torch.nn.Embedding) for each in module.modules())
         self.name = type(inner).__name__
+        self.batch_axis = int(takes_time_first(inner))  # Of its input.
+        self.may_be_time_first = not self.batch_axis and any(map(takes_time_first, module.modules()))
+        self._overlapping: weakref.WeakKeyDictionary[Model, bool] = weakref.WeakKeyDictionary()
+        self.has_learnt = False  # It has returned from a call in training,
+        self.loss_key: object = None  # and this part of its output was what was back-propagated.
         sample = trainable or list(module.parameters())
         self.probes = [weakref.ref(each) for each in (*sample[:1], *sample[1:][-1:])]
 
     def trainable(self) -> bool:
         return bool(self.probes) and getattr(self.probes[-1](), "requires_grad", False)
+
+    def overlaps(self, other: Model) -> bool:
+        if other not in self._overlapping:
+            self._overlapping[other] = isinstance(other, Root) and (self._is_in(other) or other._is_in(self))
+        return self._overlapping[other]
+
+    def _is_in(self, other: Root) -> bool:
+        """A frozen part is left out: it is in evaluation mode during training too."""
+        part, whole = self.module(), other.module()
+        return self.trainable() and whole is not None and any(each is part for each in whole.modules())
 
     def version(self) -> int:
         """It grows when its weights are changed in place."""

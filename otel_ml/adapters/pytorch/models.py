@@ -55,7 +55,7 @@ class ByIdentity(Generic[Value]):
 
 def unwrapped(module: Module) -> Module:
     while (
-        inner := module.module if isinstance(module, _PARALLEL) else private.compiled_inside(module)
+        inner := module.module if isinstance(module, _PARALLEL) else private.wrapped_inside(module)
     ) is not None:
         module = inner
     return module
@@ -64,6 +64,10 @@ def unwrapped(module: Module) -> Module:
 def is_loss(module: Module) -> bool:
     name = type(module).__name__
     return private.is_loss(module) or name.endswith(("Loss", "Criterion"))
+
+
+def takes_time_first(module: Module) -> bool:
+    return isinstance(module, (torch.nn.RNNBase, torch.nn.MultiheadAttention)) and not module.batch_first
 
 
 def has_weights(module: Module) -> bool:
@@ -123,7 +127,7 @@ class Models:
         """Its class's name. A second model of the same class, while the first lives, is `Net#2`."""
         label = self._labels.get(whole)
         if label is None:
-            if (trained := self._trained_twin(whole)) is not None:
+            for trained in self._trained_twins(whole):
                 self.label(trained)
             taken = {label for _, label in self._labels.items()}
             name = _class_name(whole)
@@ -169,14 +173,14 @@ class Models:
         self.replicas.note(module if inner is None else inner)
         return unwrapped(module)
 
-    def _trained_twin(self, whole: Module) -> Module | None:
-        """It gets the plain name, even if a teacher or a target network of its class runs first."""
+    def _trained_twins(self, whole: Module) -> list[Module]:
+        """They get the first names, even if a teacher or a target network of their class runs first."""
         groups = (group for optimizer, _ in self._optimizers.items() for group in optimizer.param_groups)
         optimized = {id(each) for group in groups for each in group["params"]}
         if not optimized or not optimized.isdisjoint(map(id, whole.parameters())):
-            return None
+            return []
         twins = (m for owner in self._owners_of(optimized) for m in (owner, *self._ancestors(owner)))
-        return next((m for m in twins if type(m) is type(whole) and self.whole(m) is m), None)
+        return [m for m in twins if type(m) is type(whole) and self.whole(m) is m]
 
     def _owners_of(self, parameters: set[int]) -> list[Module]:
         return [m for m, _ in self._owners.items() if not parameters.isdisjoint(map(id, m.parameters(False)))]

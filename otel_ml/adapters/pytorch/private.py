@@ -124,6 +124,28 @@ def is_loss(module: torch.nn.Module) -> bool:
     return isinstance(module, getattr(torch.nn.modules.loss, "_Loss", ()))
 
 
+# The operators that `torch.nn.functional` looks up on each call of a loss, however that was imported. Each
+# has the place of its reduction among its arguments, if a sum is over the targets, and otherwise None.
+_LOSS_OPERATORS: dict[str, int | None] = {
+    **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "kl_div"), 2),
+    **dict.fromkeys(("cross_entropy_loss", "nll_loss_nd", "binary_cross_entropy"), 3),
+    "binary_cross_entropy_with_logits": 4,
+    **dict.fromkeys(("ctc_loss", "poisson_nll_loss", "cosine_embedding_loss", "hinge_embedding_loss")),
+    **dict.fromkeys(("margin_ranking_loss", "triplet_margin_loss", "multi_margin_loss")),
+    "multilabel_margin_loss": None,
+}
+MEAN, SUM = 1, 2  # Reductions, as these operators are given them.
+
+
+def loss_operators() -> Iterator[tuple[object, str, int | None]]:
+    """Each one's owner and name, and the place of its reduction."""
+    for name, reduction_at in _LOSS_OPERATORS.items():
+        for owner in (getattr(torch._C, "_nn", None), torch):
+            if hasattr(owner, name):
+                yield owner, name, reduction_at
+                break
+
+
 def is_replica(module: torch.nn.Module) -> bool:
     """One of the copies that DataParallel runs, each on a thread."""
     return bool(vars(module).get("_is_replica"))
@@ -133,6 +155,13 @@ def compiled_inside(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module that `torch.compile` wrapped."""
     inner: torch.nn.Module | None = vars(module).get("_modules", {}).get("_orig_mod")
     return inner
+
+
+def wrapped_inside(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module that `torch.compile`, Lightning Fabric or the first FSDP has put a wrapper around."""
+    parts: dict[str, torch.nn.Module] = vars(module).get("_modules", {})
+    names = ("_orig_mod", "_forward_module", "_fsdp_wrapped_module")
+    return next((parts[name] for name in names if name in parts), None)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -19,6 +19,7 @@ from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.batches import count_parts, count_tokens, glimpse, size_of_batch, size_of_input
 from otel_ml.adapters.pytorch.context import Context, Root
 from otel_ml.adapters.pytorch.evidence.origin import is_bad_loss
+from otel_ml.adapters.pytorch.losses import Criterion, LossFunction
 from otel_ml.adapters.pytorch.private import dispatch_modes, jit_tracing
 from otel_ml.adapters.pytorch.wrapping import UNFIT, Arguments, End, Keywords, unseen
 from otel_ml.recording.loop import Loop
@@ -28,7 +29,7 @@ from otel_ml.telemetry.stamps import BACKWARD, DATA, FORWARD, OPTIMIZER, now
 from otel_ml.telemetry.step import TRAIN
 
 Call = Callable[..., Any]
-Score = Callable[[Pass, str, object], None]
+Score = Callable[[Pass, Criterion, object], None]
 
 # What is expected, beside phases: during a call whose modules are of no interest, and during an update.
 _NOTHING, _A_RETURN = 0, -1
@@ -87,7 +88,7 @@ class Steady:
         self._criterion: Any = None
         # Until the backward pass, to be looked at if that does not come:
         self._inputs: tuple[Arguments, Keywords] | None = None
-        self._losses: list[tuple[Root, Any]] = []
+        self._losses: list[tuple[Criterion, Any]] = []
         self._gradients = 0
         self._tape = Rounds(loop, step, root.version)
         self._deferral = context.run.loops.defer(loop, self._tape.read, self._ended)
@@ -246,11 +247,13 @@ class Steady:
 
     def _count(self, args: Arguments, kwargs: Keywords) -> None:
         tokens = count_tokens(args, kwargs) if self._root.embeds else 0
-        self._counts = size_of_input(self._model(), args, kwargs), tokens
+        self._counts = size_of_input(self._root.batch_axis, args, kwargs), tokens
         is_one = len(args) == 1 and not kwargs and type(args[0]) is Tensor and not args[0].is_nested
         self._shape = args[0].shape if is_one else None
 
-    def _as_criterion(self, module: object) -> Root | None:
+    def _as_criterion(self, module: object) -> Criterion | None:
+        if isinstance(module, LossFunction):
+            return module
         root = self._context.roots.get(module)
         return root if root is not None and root.is_loss else None
 
@@ -282,7 +285,7 @@ class Steady:
             if is_bad_loss(loss):
                 self._context.origins.in_loss_module(self._loop, work, criterion.name, loss)
             if self._source is None:  # Otherwise its loader is known to be training's.
-                self._score(work, criterion.name, loss)
+                self._score(work, criterion, loss)
 
 
 for _method in (Steady.fetch, Steady.call, Steady.backward, Steady.update, Steady.clear):

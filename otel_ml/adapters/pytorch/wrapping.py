@@ -11,15 +11,18 @@ from threading import get_ident
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+from torch import is_grad_enabled
+
 from otel_ml._cost import Stopwatch, is_sampled
 from otel_ml._faults import contain
 from otel_ml.adapters.base import Patches
 from otel_ml.adapters.pytorch import private
 from otel_ml.adapters.pytorch.private import next_node_number, tracing
-from otel_ml.telemetry.stamps import now
+from otel_ml.telemetry.stamps import BACKWARD, now
 
 if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.forward import Inside
+    from otel_ml.adapters.pytorch.losses import LossFunction
     from otel_ml.adapters.pytorch.marking import Marking
     from otel_ml.adapters.pytorch.steady import Steady
 
@@ -122,6 +125,29 @@ def wrap(
         return result
 
     private.hide_from_dynamo(report, callees_too=False)
+    private.hide_from_dynamo(wrapper, callees_too=False)
+    return wrapper
+
+
+def wrap_loss(
+    original: Callable[..., Any], reported: Callable[..., Any], function: LossFunction, nesting: Nesting
+) -> Any:
+    """Many calls come from within a loss module or a model, and are only passed on."""
+    lead, profiler, at = nesting.lead, private.profiler_state, function.reduction_at
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if tracing():
+            return original(*args, **kwargs)
+        if function.trained_with is None and is_grad_enabled():
+            function.trained_with = args[at] if at and at < len(args) else private.MEAN
+        if (steady := lead.steady) is not None and steady.thread == get_ident():
+            if steady.expects != BACKWARD:
+                return original(*args, **kwargs)
+            if not profiler._is_profiler_enabled:
+                return steady.call(function, original, args, kwargs)
+        return original(*args, **kwargs) if nesting.mute else reported(*args, **kwargs)
+
     private.hide_from_dynamo(wrapper, callees_too=False)
     return wrapper
 

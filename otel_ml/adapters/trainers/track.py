@@ -14,6 +14,7 @@ import torch
 from otel_ml.adapters.driving import Driver
 from otel_ml.adapters.pytorch.batches import children, size_of_batch
 from otel_ml.adapters.trainers.tensors import Tensors
+from otel_ml.recording.passes import UNNAMED
 from otel_ml.recording.run import MarkedStep, Run
 from otel_ml.telemetry.stamps import CHECKPOINT, DATA, PAUSE, intervals, now
 from otel_ml.telemetry.step import BATCH_SIZE, LOSS, TOKENS, Afterthought, Step
@@ -92,7 +93,7 @@ class Track:
             self._named_loss = loss
 
     def suggest_loss(self, loss: object) -> None:
-        """It may be some other number, so it counts only if nothing else gives a loss."""
+        """It may be some other number, so it counts only if none is named, and no loss module ran."""
         if self.step is not None and self._named_loss is None:
             self._tensors.add_loss(self.step, loss)
 
@@ -183,7 +184,7 @@ class Track:
             step.loop.flush()  # So that all that PyTorch's adapter saw is in the step.
         for name, count in counts.items():
             step.observe(name, count)
-        if step.criteria or step.late:
+        if step.late or any(name != UNNAMED for name, _ in step.criteria):
             self._tensors.save(step, LOSS, loss)
         else:
             self._tensors.add_loss(step, loss)
