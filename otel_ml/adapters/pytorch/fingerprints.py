@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from otel_ml import tensors
 from otel_ml.adapters.pytorch import devices, private
+from otel_ml.adapters.pytorch.private_distributed import is_flattened
 from otel_ml.recording.lane import FINGERPRINT
 from otel_ml.store import notes
 from otel_ml.store.checksum import crc32c
@@ -117,7 +118,7 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
 
 def _whole(parameter: torch.Tensor) -> torch.Tensor | None:
     """Its values as a plain tensor, if they are all here."""
-    if tensors.is_shard(parameter) or not tensors.has_data(parameter):
+    if tensors.is_shard(parameter) or is_flattened(parameter) or not tensors.has_data(parameter):
         return None
     own = private.local(parameter)
     plain = type(own) in (torch.Tensor, torch.nn.Parameter) and own.layout is torch.strided

@@ -55,14 +55,19 @@ class Ranks:
 
     def _label(self, step: Step, named: Iterable[tuple[str, Any, Any]]) -> None:
         """Each name comes with its tensor, and the parameter that it is of."""
-        from otel_ml.tensors.shards import shard_of
+        from otel_ml.tensors.shards import Shard, shard_of
 
         catalog, once = self._recorder.catalog, self._recorder.options.settings.include_workers == "one"
+        slices = self._replicas.flat_slices()
         for name, tensor, parameter in named:
             if (reading := step.readings.get(name)) is None or reading.by_hand:
                 continue
             if is_distributed(tensor):  # What was read may have been made from its local part.
                 reading.shard = shard_of(tensor)
+            elif id(parameter) in slices:
+                whole, start, size = slices[id(parameter)]
+                if reading.shape == (size,):  # Otherwise it was gathered at the time.
+                    reading.shard = Shard((whole,), f"{start}+{size}", (start,))
             if once and self._replicas.is_copy(tensor if is_distributed(tensor) else parameter):
                 reading.replica, reading.raw = True, None
                 for use in map(catalog.use, reading.uses):  # smdebug goes by any one rank's collections.

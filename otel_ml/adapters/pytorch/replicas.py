@@ -1,4 +1,4 @@
-"""Which parameters other ranks hold too, as far as PyTorch vouches for it. No rank is asked."""
+"""Which parameters other ranks hold too, or the rest of, as far as PyTorch vouches. No rank is asked."""
 
 from __future__ import annotations
 
@@ -25,11 +25,19 @@ class _Group:
 class Replicas:
     def __init__(self) -> None:
         self._wrappers: weakref.WeakKeyDictionary[Any, _Group | None] = weakref.WeakKeyDictionary()
+        self._sharders: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def note(self, module: torch.nn.Module) -> None:
         """It may be only half built."""
         if isinstance(module, DistributedDataParallel) and module not in self._wrappers:
             self._wrappers[module] = None
+        elif private.is_flat_sharder(module):
+            self._sharders.update(filter(private.is_flat_sharder, module.modules()))
+
+    def flat_slices(self) -> dict[int, list[int]]:
+        """Under the first FSDP: by each parameter's `id`, its whole size and its slice's start and size."""
+        found = (each for sharder in list(self._sharders) for each in private.flat_slices(sharder))
+        return {id(parameter): numbers for parameter, *numbers in found}
 
     def group_of(self, parameter: Any) -> int | None:
         """The first of the ranks that must hold the same values. None if nothing says that any must."""
