@@ -68,11 +68,16 @@ class Loop(Places):
         else:
             self.stamp(latest, DATA, start, end)
 
-    def forward(self, at: int, model: Model, *, graph: bool, training: bool, site: Hashable) -> Pass:
+    def forward(
+        self, at: int, model: Model, *, graph: bool, training: bool, site: Hashable, anew: bool = False
+    ) -> Pass:
+        """With `anew`, the adapter knows that this call is on another batch than the last."""
         learns = graph and training
         work = self.work
         if work is None or (
-            work.models and not self.updating and verdicts.ends_pass(work, model, graph=graph, learns=learns)
+            work.models
+            and not self.updating
+            and (anew or verdicts.ends_pass(work, model, graph=graph, learns=learns))
         ):
             ahead = work if work is not None and work.fed and not graph else None
             work = self._begin(at, None, wary=graph)
@@ -199,7 +204,10 @@ class Loop(Places):
         if not self.habits.driven(self.pending[-1]):
             self.pending[-1].cleared = True  # They are steps if no update ever comes.
             return False
-        lead, work = _undone(self.pending), self.work
+        work = self.work
+        if work is not None and work.fetches and self._emit_measurements():
+            return True
+        lead = _undone(self.pending)
         self.pending = []
         if work is None:
             self.work = self.latest = lead
@@ -272,7 +280,8 @@ class Loop(Places):
             self._discard(work)
         self.work = self.latest = None
         self.updating = False
-        if self.pending and self.habits.was_driven(self.pending[-1]) and not self._moves:
+        unused = self.pending and self.habits.was_driven(self.pending[-1]) and not self._moves
+        if unused and not self._emit_measurements():
             self._emit_done()
             unfinished = joined(self.pending, same_batch=False)
             self.pending = [unfinished] if unfinished.error else []
@@ -367,7 +376,7 @@ class Loop(Places):
         first = len(self._held)
         while first and verdicts.serves(self._held[first - 1], work):
             first -= 1
-        while first < len(self._held) and self._held[first].acts_before(work):
+        while first < len(self._held) and self.habits.stands_apart(self._held[first], work):
             first += 1
         served, self._held = self._held[first:], self._held[:first]
         for each in served:
@@ -446,6 +455,17 @@ class Loop(Places):
                 interrupted.stamp(PAUSE, work.start, work.end)
         self.boundaries += 1
         self._emit(work, mode)
+
+    def _emit_measurements(self) -> bool:
+        """No update follows the pending passes. In evaluation mode, they only measured gradients."""
+        if not all(each.resting and each.fetches and not each.learns for each in self.pending):
+            return False
+        pending, self.pending = self.pending, []
+        for work in pending:
+            work.readings = {name: each for name, each in work.readings.items() if each.by_hand}
+            work.scored = True
+            self._emit_inference(work, amid_training=True)
+        return True
 
     def _emit_pending(self) -> None:
         pending, self.pending, self._moves = self.pending, [], 0

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from otel_ml.telemetry.stamps import now
-from otel_ml.telemetry.step import Step
+from otel_ml.telemetry.step import TRAIN, Step
 
 if TYPE_CHECKING:
     from otel_ml.recording.catalog import Look
@@ -145,12 +145,6 @@ class Pass(Step):
         """Less than half, for a GAN's critic may be given two batches in one."""
         return 2 * (self.samples or 1) < other.samples
 
-    def acts_before(self, work: Pass) -> bool:
-        """Whether it was an agent's, acting on an observation or a few, and so did not feed `work`."""
-        if self.graph or self.source is not None:
-            return False
-        return self.is_dwarfed_by(work) and any(model.trainable() for model in self.models[:1])
-
     def forget_losses(self) -> None:
         self.criteria, self.late = (), [late for late in self.late if not late.is_scalar]
 
@@ -221,6 +215,16 @@ class Habits:
     def expects_training(self) -> bool:
         """The program has an optimizer or has trained, unlike one that only serves a model."""
         return self.may_update or self.trained
+
+    def stands_apart(self, earlier: Pass, work: Pass) -> bool:
+        """Whether a pass with no graph did not feed `work`, as a teacher's or a generator's would have."""
+        if earlier.graph or earlier.source is not None or not any(m.trainable() for m in earlier.models[:1]):
+            return False
+        if earlier.is_dwarfed_by(work):
+            return True  # An agent acted on an observation or a few.
+        # Samples were drawn to be looked at: before the batch was fetched, and not from the start.
+        known = self.verdicts.get(earlier.site) == TRAIN
+        return work.fetches > 0 and earlier.models[0].updater is not None and not known
 
     def is_attack(self, work: Pass) -> bool:
         """Whether a backward pass now is for the input's gradient alone, so that no update will follow."""

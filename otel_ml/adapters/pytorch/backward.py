@@ -233,7 +233,7 @@ class Backward:
         oldest = held[0]
         if work is None or oldest.graph_ends is None or oldest.samples in self._sizes_used:
             return
-        if oldest.is_dwarfed_by(work) or (work.samples and work.is_dwarfed_by(oldest)):
+        if work.samples not in (0, oldest.samples):
             start = graphs.first_number(losses, _NODES_WALKED)
             for each in held:
                 each.unused |= each.graph_ends is not None and each.graph_ends <= start

@@ -85,10 +85,16 @@ def size_of_input(batch_axis: int, args: tuple[Any, ...], kwargs: dict[str, Any]
     if args and type(args[0]) is PackedSequence:
         return size_of_packed(args[0])
     tensor = _first_input(args, kwargs)
+    if tensor is not None and args and type(args[0]) is list and _is_one_image(tensor):
+        return len(args[0])  # Of many sizes, as a detector takes them.
     # A vector of floats is one sample's features; one of integers is a batch of ids.
     if tensor is None or tensor.ndim <= tensor.dtype.is_floating_point:
         return None
     return tensor.size(batch_axis if tensor.ndim > 1 + tensor.dtype.is_floating_point else 0)
+
+
+def _is_one_image(tensor: torch.Tensor) -> bool:
+    return tensor.ndim == 3 and tensor.size(0) == 3
 
 
 def shape_of_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:

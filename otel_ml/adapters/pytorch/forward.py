@@ -13,7 +13,13 @@ import torch
 from otel_ml._faults import warn_once
 from otel_ml.adapters import evidence
 from otel_ml.adapters.pytorch import private
-from otel_ml.adapters.pytorch.batches import count_tokens, glimpse, shape_of_input, size_of_input
+from otel_ml.adapters.pytorch.batches import (
+    count_tokens,
+    first_tensor,
+    glimpse,
+    shape_of_input,
+    size_of_input,
+)
 from otel_ml.adapters.pytorch.capture import by_key
 from otel_ml.adapters.pytorch.context import Context, Root
 from otel_ml.adapters.pytorch.evidence.origin import is_bad_loss
@@ -110,7 +116,8 @@ class Forward:
         training = getattr(module, "training", False)
         site = None if graph and training else _call_site()
         calls = loop.work.models if loop.work is not None else ()
-        work = loop.forward(now(), root, graph=graph, training=training, site=site)
+        anew = bool(calls) and root not in calls and self._follows_acting(loop.work, root, args, kwargs)
+        work = loop.forward(now(), root, graph=graph, training=training, site=site, anew=anew)
         look: Look = ()
         if work.models is not calls:  # Its first call in this pass.
             if len(work.models) == 1:
@@ -154,6 +161,17 @@ class Forward:
                     )
 
         return end
+
+    def _follows_acting(
+        self, work: Pass | None, root: Root, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
+        """An agent has acted on one observation without `no_grad`, and another model now gets a batch."""
+        if work is None or not work.learns or work.source is not None or work.samples > 1:
+            return False
+        first = first_tensor(args)
+        if first is None or first.requires_grad or not self._context.habits.may_update:
+            return False
+        return (size_of_input(root.batch_axis, args, kwargs) or 0) > 2
 
     def _call_other(
         self, loop: Loop, work: Pass, root: Root, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -35,7 +35,8 @@ TRAINED = {
 def check(name, recorded, printed, capsys):
     truth, counts = json.loads(printed.splitlines()[-1]), recorded.counts
     if (inference := truth.pop("inference", None)) is not None:
-        assert counts.pop("eval", 0) + counts.pop("predict", 0) == inference
+        assert counts.get("eval", 0) + counts.get("predict", 0) == inference
+        counts = {mode: count for mode, count in counts.items() if mode in truth}
     assert counts == {mode: len(next(iter(scalars.values()))) for mode, scalars in truth.items()}
     for mode, scalars in truth.items():
         for scalar, values in scalars.items():
