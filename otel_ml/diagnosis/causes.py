@@ -56,6 +56,11 @@ def identity(finding: Finding) -> tuple[str, str]:
     return finding.rule, "" if finding.rule in _RANK else finding.subject
 
 
+def title(finding: Finding) -> str:
+    """What goes before its evidence. A built-in rule's evidence gives the step and the subject itself."""
+    return finding.rule if finding.rule in _RANK else finding.headline
+
+
 def is_common_to_ranks(finding: Finding) -> bool:
     """Whether ranks that train one model all see it, so that the first can speak for them."""
     if finding.rule == "non_finite":

@@ -63,6 +63,7 @@ class Context:
         self.batch_size = math.nan  # The first step's.
         self.warmed_up = -1  # The last step at which the learning rate rose to a new height.
         self.rate_jumps: deque[int] = deque(maxlen=64)  # Steps at which it went far above all before.
+        self.warm_restarts: deque[int] = deque(maxlen=64)  # And those at which it leapt back up.
         self.stretches: list[Stretch] = []  # Those that are new at this review.
         self._first_rate = self._top_rate = math.nan
         self._timed: list[StepBlock] = []
@@ -120,13 +121,16 @@ class Context:
             self.pretrained = were_trained(tensors) or is_adapted(tensors)
 
     def _follow_rate(self, steps: Ints, rates: Floats) -> None:
+        leaps = rates > 2 * np.concatenate(([self.learning_rate], rates[:-1]))
         self.learning_rate = float(rates[-1])
         top = int(rates.argmax())
         if math.isnan(self._top_rate):
             self._first_rate = self._top_rate = float(rates[0])
+        if leaps.any():
+            unheard_of = rates > 2 * np.maximum.accumulate(np.r_[self._top_rate, rates[:-1]])
+            self.rate_jumps.extend(steps[unheard_of].tolist())
+            self.warm_restarts.extend(steps[leaps & ~unheard_of].tolist())
         if rates[top] > self._top_rate:
-            before = np.maximum.accumulate(np.r_[self._top_rate, rates[:-1]])
-            self.rate_jumps.extend(steps[rates > 2 * before].tolist())
             self._top_rate, self.warmed_up = float(rates[top]), int(steps[top])
 
     def close_stretches(self) -> None:

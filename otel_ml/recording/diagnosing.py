@@ -11,7 +11,7 @@ import numpy as np
 
 from otel_ml._faults import contain, logger, printable, warn_once
 from otel_ml.diagnosis.built_in import BuiltIn
-from otel_ml.diagnosis.causes import arrange, identity, is_common_to_ranks
+from otel_ml.diagnosis.causes import arrange, identity, is_common_to_ranks, title
 from otel_ml.diagnosis.examiner import Examiner
 from otel_ml.diagnosis.finding import Finding
 from otel_ml.diagnosis.rulebook import Rulebook
@@ -169,7 +169,7 @@ class Diagnosing:
         if logged and finding.rule != "hang":  # The watchdog has said that, with the stack.
             where = f" on {finding.worker}" if self._recorder.ranks > 1 else ""
             echo = self._recorder.options.origin.identity().rank > 0 and is_common_to_ranks(finding)
-            said = f"{finding.rule}{where}: {finding.evidence} {finding.advice}"
+            said = f"{title(finding)}{where}: {finding.evidence} {finding.advice}"
             logger.log(logging.INFO if echo else logging.WARNING, "otel-ml: %s", printable(said.rstrip()))
         self._notes.append(Note(FINDING, finding.mode, finding.step, time.time_ns(), finding.as_json()))
         destinations = self._pipeline.destinations

@@ -12,6 +12,7 @@ import numpy as np
 
 from otel_ml import _text
 from otel_ml._faults import printable
+from otel_ml.diagnosis.causes import title
 from otel_ml.diagnosis.finding import Finding
 from otel_ml.diagnosis.names import DATA, OTHER
 from otel_ml.diagnosis.rules.loss_not_decreasing import LossNotDecreasing
@@ -83,7 +84,7 @@ class Tally:
         return lines + table.at_exit(outcome.components) + _whereabouts(outcome)
 
     def _verdict(self, outcome: Outcome) -> str:
-        found = "".join(f"{each.rule}: {each.evidence} {each.advice}" for each in outcome.findings[:1])
+        found = "".join(f"{title(each)}: {each.evidence} {each.advice}" for each in outcome.findings[:1])
         if outcome.error is not None:
             last = f"; the last step was {self._last[1]}" if self._last[1] else " before any step"
             return f"the run ended on {outcome.error}{last}. {found}"

@@ -31,7 +31,7 @@ def test_users_rules_run_live_and_one_that_raises_harms_nothing(record, warnings
     raised, found = warnings_said()
     assert (
         "the rule broken raised KeyError: 'loss'" in raised
-        and found == "otel-ml: large_attention: It is large."
+        and found == "otel-ml: large_attention at train step 10: attention: It is large."
     )
     assert events(recorded) == [("train step", 10)] and recorded.counts == {"train": 20}
 
@@ -58,7 +58,7 @@ def test_a_users_rule_cannot_end_the_program_or_change_what_is_recorded(record, 
     assert recorded.run.scalars("loss")[1].tolist() == falling(30).tolist()
     said = " ".join(warnings_said())
     assert "exits raised SystemExit: enough (test_custom.py:" in said and "sorts raised ValueError" in said
-    assert "keeps_its_own: It was seen." in said
+    assert "keeps_its_own at train step 0: loss: It was seen." in said
 
 
 class HighNaNFreeGPULoss(otel_ml.Rule):
@@ -74,7 +74,7 @@ def test_a_finding_is_in_the_mode_at_hand_and_check_repeats_it_without_the_rule(
         train([1.0, 1.0])
         with otel_ml.step("eval"):
             otel_ml.save_scalar("loss", 3.0)
-    assert warnings_said() == ["otel-ml: high_nan_free_gpu_loss: It is high. Wait."]
+    assert warnings_said() == ["otel-ml: high_nan_free_gpu_loss at eval step 0: loss: It is high. Wait."]
 
     def found(**settings):
         return check(recorded.run, settings=resolve(settings, {})).findings

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from otel_ml import summarize
-from otel_ml.diagnosis.context import Context
-from otel_ml.diagnosis.rules import BUILT_IN, SlowComponent
+from otel_ml.diagnosis.examiner import Examiner
+from otel_ml.diagnosis.rulebook import Rulebook
+from otel_ml.diagnosis.rules import BUILT_IN
 from otel_ml.store.components import ComponentStats
 from tests.diagnosis.made_up import (
     LOOKS,
@@ -345,6 +346,12 @@ HEALTHY = {
     ],
     "an ensemble": [Worker(notes=weights((0, 100), lambda step, c=c: c * 16, None)) for c in "01"],
     "a feature that only leads at first": [Worker(notes=importance(lambda step: 1 - step / 600))],
+    "a warm restart that shakes the loss": [
+        Worker(changed(falling(), 210, 4), scalars={"learning_rate": 1 - STEPS % 200 / 200})
+    ],
+    "tasks that keep changing, some of them easy": [
+        Worker(np.r_[NEW_TASK, NEW_TASK[150:], changed(np.full(50, 0.2), 0, 4)])
+    ],
     "a new task": [Worker(NEW_TASK)],
     "a search for the learning rate, and then the training": [
         Worker(
@@ -392,21 +399,20 @@ def test_every_rule_has_a_case():
 
 
 @pytest.mark.parametrize(
-    ("slow", "expected"),
+    ("slow", "is_found"),
     [
-        ({"a": [0.15] * 30}, ["a"]),
-        ({"a": np.geomspace(0.02, 0.4, 15)}, ["a"]),
-        ({"a": np.geomspace(0.02, 0.4, 15), "b": [0.04, 0.05, 0.07]}, []),
-        ({"a": np.geomspace(0.02, 0.4, 60)}, []),
+        (np.geomspace(0.005, 0.2, 40), False),
+        (np.geomspace(0.02, 0.9, 20), True),
+        (np.geomspace(0.02, 0.9, 60), False),
+        (np.linspace(0.06, 0.15, 30), True),
+        ([0.02] * 20 + [0.05] * 30, True),
     ],
 )
-def test_threads_that_queue_for_a_processor_make_no_stage_slow(slow, expected):
-    rule = SlowComponent()
-    rule.context = Context("worker_0", 1, compared=False)
-    times = {name: np.r_[np.full(300, 0.002), slow.get(name, ())] for name in "ab"}
-    rows = [ComponentStats("serve", name, "predict", duration=summarize(times[name])) for name in times]
-    rule.on_components(rows)
-    assert list(rule.finding.subjects if rule.finding else ()) == expected
+def test_threads_that_queue_for_a_processor_make_no_stage_slow(slow, is_found):
+    examiner = Examiner(Rulebook(), "worker_0")
+    times = summarize(np.r_[np.full(300, 0.002), slow])
+    examiner.take_components([ComponentStats("serve", "rank", "predict", duration=times)])
+    assert [each.subject for each in examiner.findings()] == ["rank"] * is_found
 
 
 def test_symptoms_stand_under_their_cause(tmp_path):

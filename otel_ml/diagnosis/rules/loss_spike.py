@@ -53,7 +53,7 @@ class LossSpike(BuiltIn):
         self._start = self._size = math.nan
         self._open: _Leap | None = None
         self._first: _Leap | None = None
-        self._leaps = self._seen = 0
+        self._leaps = self._tasks = self._seen = 0
 
     def on_steps(self, block: StepBlock) -> None:
         if block.mode is not ModeKeys.TRAIN or LOSS not in block.scalars or self.context.has_moving_target:
@@ -148,9 +148,17 @@ class LossSpike(BuiltIn):
         latest = median(losses[-max(len(losses) // 10, 1) :])
         return latest < 0.6 * losses[0] and (leap.ended is not None or latest < 0.7 * self._start)
 
+    def _follows_a_warm_restart(self, leap: _Leap) -> bool:
+        """Such a schedule is meant to shake the model out of where it had settled."""
+        passed = leap.ended is not None and leap.peak < 3 * self._start
+        return passed and any(0 <= leap.step - step <= _FOLLOWED for step in self.context.warm_restarts)
+
     def _close(self, leap: _Leap) -> None:
         self._open = None
         if self._is_a_new_task(leap):
+            self._tasks += 1
+            return
+        if self._follows_a_warm_restart(leap):
             return
         self._leaps += 1
         if self._first is None or leap.peak > 10 * self._first.peak:
@@ -164,8 +172,9 @@ class LossSpike(BuiltIn):
             self._say(self._first)
 
     def _say(self, leap: _Leap) -> None:
-        common = self._leaps > max(5, _COMMON * self._seen) and leap.peak < 10 * self._start
-        if common or self.context.has_moving_target:
+        # Where tasks keep changing, some are learnt too quickly to be recognised.
+        common = self._leaps > max(5, _COMMON * self._seen) or self._tasks >= 2
+        if (common and leap.peak < 10 * self._start) or self.context.has_moving_target:
             self.withdraw()
             return
         factor = leap.peak / leap.usual if leap.usual else math.inf

@@ -14,7 +14,8 @@ from otel_ml.store.components import ComponentStats
 
 _LEAST_CALLS, _LEAST_SLOW = 20, 3  # A first call or two may load a model.
 _MANY = 100
-_COMMON = 0.08  # Of a stage's calls.
+_BRIEF = 5  # Times `call_seconds`.
+_OFTEN = 0.1  # Of a stage's calls.
 _SAME_TAIL = 0.7  # A stage with this much of another's tail, and less time in all, runs inside it.
 
 
@@ -23,7 +24,7 @@ class _Tail(NamedTuple):
     calls: int
     typical: float
     seconds: float
-    gradual: bool  # No gap parts the slow calls from the rest.
+    gradual: bool  # The slow calls differ widely, and no gap parts them from the rest.
 
 
 class SlowComponent(BuiltIn):
@@ -49,7 +50,7 @@ class SlowComponent(BuiltIn):
             for tail in tails
             if tail.seconds >= self.share / 2 * whole.get((tail.row.pipeline, tail.row.mode), 0)
             and not any(_contains(tail, other) for other in tails)
-            and not self._is_queueing(tail, rows)
+            and not self._is_queueing(tail)
         ]
         if not tails:
             return
@@ -78,31 +79,29 @@ class SlowComponent(BuiltIn):
             0, dict.fromkeys(tail.row.name for tail in tails), evidence, advice, numbers, mode=row.mode
         )
 
-    def _slow_calls(self, row: ComponentStats) -> list[tuple[float, int]]:
-        bound = max(self.factor * row.p50, row.p50 + self.call_seconds)
-        slow = [(seconds, count) for seconds, count in _buckets(row) if seconds >= bound]
-        return slow if sum(count for _, count in slow) >= max(_LEAST_SLOW, row.count / 200) else []
-
     def _tail(self, row: ComponentStats) -> _Tail | None:
-        if row.count < _LEAST_CALLS or not (slow := self._slow_calls(row)):
+        if row.count < _LEAST_CALLS:
             return None
+        bound = max(self.factor * row.p50, row.p50 + self.call_seconds)
+        slow = [(middle, count) for middle, count in _buckets(row) if middle >= bound]
         calls = sum(count for _, count in slow)
+        if calls < max(_LEAST_SLOW, row.count / 200):
+            return None
         # The slowest call is left out of the sum, so that one mishap does not make a tail.
         typical = (sum(middle * count for middle, count in slow) - slow[-1][0]) / (calls - 1)
         typical = min(typical, row.max)
         excess = typical - row.p50
         if excess * calls < max(self.seconds, self.share * row.sum):
             return None
-        halfway = sum(count for middle, count in _buckets(row) if excess / 4 <= middle - row.p50 < excess / 2)
-        return _Tail(row, calls, typical, excess * calls, gradual=halfway >= 0.12 * calls)
+        nearly = (count for middle, count in _buckets(row) if excess / 8 <= middle - row.p50 < excess / 2)
+        alike = (count for middle, count in slow if 0.8 * typical <= middle <= 1.25 * typical)
+        gradual = sum(nearly) >= 0.2 * calls and sum(alike) < 0.8 * calls
+        return _Tail(row, calls, typical, excess * calls, gradual)
 
-    def _is_queueing(self, tail: _Tail, rows: Sequence[ComponentStats]) -> bool:
-        """Threads that wait their turn for a processor wait for any length of time, and in every stage."""
-        row = tail.row
-        stages = [r for r in rows if (r.pipeline, r.mode) == (row.pipeline, row.mode) and not r.is_pipeline]
-        # One with more time in all may be around this one, and so have the very same tail.
-        others = [each for each in stages if each.sum < row.sum]
-        return tail.gradual and (tail.calls > _COMMON * row.count or any(map(self._slow_calls, others)))
+    def _is_queueing(self, tail: _Tail) -> bool:
+        """Threads that wait their turn at a processor wait for any length of time: briefly, or else often."""
+        brief = tail.typical - tail.row.p50 < _BRIEF * self.call_seconds
+        return tail.gradual and (brief or tail.calls > _OFTEN * tail.row.count)
 
 
 def _buckets(row: ComponentStats) -> list[tuple[float, int]]:
