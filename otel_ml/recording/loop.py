@@ -1,4 +1,8 @@
-"""Find the steps of a loop that nobody marked, from what an adapter sees."""
+"""Find the steps of a loop that nobody marked, from what an adapter sees.
+
+This gathers the program's calls into passes, and moves those between the places that `places.py` describes.
+`filing.py` makes steps of them.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,19 @@ from collections.abc import Hashable
 
 from otel_ml.recording import verdicts
 from otel_ml.recording.components.steps import adopt_pass
-from otel_ml.recording.passes import Model, Pass, Source, Updater, joined
-from otel_ml.recording.places import Places
+from otel_ml.recording.filing import Filing
+from otel_ml.recording.passes import Model, Pass, Source, Updater, joined, undone
 from otel_ml.telemetry.rows import Alike
 from otel_ml.telemetry.stamps import BACKWARD, CHECKPOINT, DATA, FORWARD, OPTIMIZER, PAUSE
-from otel_ml.telemetry.step import BATCH_SIZE, EVAL, TOKENS, TRAIN, Reading
+from otel_ml.telemetry.step import TRAIN
 
 MAX_UNDECIDED = 1024  # Passes that may wait for a verdict,
 MAX_UNDECIDED_NS = 60 * 10**9  # and for how long.
 _MOVES_BY_HAND = 3  # Sharpness-aware training moves the weights once within a step; nobody moves them thrice.
-_MAX_SITES, _MAX_ZIPPED = 1000, 8
+_MAX_ZIPPED = 8  # Loaders whose batches go in together.
 
 
-class Loop(Places):
+class Loop(Filing):
     """One thread's loop; or, with a `host`, what happens inside one step that is marked by hand."""
 
     # What the adapter reports. Each phase is announced first, and stamped after.
@@ -182,7 +186,8 @@ class Loop(Places):
             self.done = done = step
             self.boundaries += 1
         updater.updates += 1
-        habits.last_updater, habits.by_hand, self.latest = updater, False, done
+        habits.last_updater, habits.by_hand, habits.learns = updater, False, done.learns
+        self.latest = done
         return done
 
     def repeated(self, steps: Alike) -> None:
@@ -207,12 +212,12 @@ class Loop(Places):
         work = self.work
         if work is not None and work.fetches and self._emit_measurements():
             return True
-        lead = _undone(self.pending)
+        lead = undone(self.pending)
         self.pending = []
         if work is None:
             self.work = self.latest = lead
         elif work.learns or not work.worked:
-            _lead_into(lead, work)
+            work.begin_with(lead)
         return True
 
     def attacked(self) -> None:
@@ -291,20 +296,6 @@ class Loop(Places):
         self._resolve_held(amid_training=False)
         self._emit_done()
 
-    def unnumbered(self, mode: str) -> int:
-        """How many steps of `mode` are over, and only wait for what comes next."""
-        if mode != TRAIN:
-            return len(self._held)
-        return (self.done is not None) + (len(self.pending) if self.habits.by_hand else 0)
-
-    def number_finished(self, mode: str) -> None:
-        """Those, before the count jumps."""
-        self._emit_done()
-        if mode != TRAIN:
-            self._resolve_held(amid_training=False)
-        elif self.habits.by_hand:
-            self._emit_pending()
-
     def hand_over(self, mode: str) -> Pass | None:
         """A step is being marked by hand. Returns what led up to it since the last, for it to take in."""
         lead = [self._between] if self._between is not None else []
@@ -320,7 +311,7 @@ class Loop(Places):
         return joined(lead, same_batch=False) if lead else None
 
     def _begin(self, at: int, source: Source | None, *, wary: bool = False) -> Pass:
-        """End the pass under way, and start the next."""
+        """End the pass under way, and start the next. `wary` if that has a graph, which the last may feed."""
         if self.recorder.halt.due is not None and self.boundaries and self._host is None:
             self._halt_between_steps()
         work, previous, between = Pass(at), self.latest, self._between
@@ -355,6 +346,7 @@ class Loop(Places):
             self.recorder.halt.now()
 
     def _retire(self, work: Pass, wary: bool) -> None:
+        """`work` has ended with no backward pass. It is inference, or is held until that is known."""
         held = self._held
         if verdicts.is_certain(work, self.habits) and not (wary and not work.scored and not work.fetches):
             if not (self.pending or (held and held[-1].learns)):
@@ -387,10 +379,11 @@ class Loop(Places):
         return joined([*served, work], same_batch=True)
 
     def _undo_cleared(self) -> None:
+        """The first update has come, so passes whose gradients were cleared before it were no steps."""
         pending = self.pending
         for index in range(len(pending) - 1, 0, -1):
             if pending[index - 1].cleared:
-                _lead_into(_undone(pending[:index]), pending[index])
+                pending[index].begin_with(undone(pending[:index]))
                 self.pending = pending[index:]
                 return
 
@@ -414,7 +407,7 @@ class Loop(Places):
         elif overflow:
             self.pending = [joined(self.pending, same_batch=False)]
         elif not self._moves and len(self.pending) > 2:
-            self.pending[-2].readings = _without_drafts(self.pending[-2])
+            self.pending[-2].forget_drafts()
 
     def _continues(self, latest: Pass, code: int) -> bool:
         """Whether a phase that follows `latest` is the rest of it."""
@@ -422,115 +415,3 @@ class Loop(Places):
         if latest is self.work and (training or not latest.models):
             return True
         return training if code == CHECKPOINT else latest.fed
-
-    def _close_gap(self, work: Pass) -> None:
-        """In a loop, a step starts where the one before it ended."""
-        if (
-            work.since is not None
-            and work.since < work.start
-            and (not work.models or work.shares_a_model(self.habits.training))
-        ):
-            work.start = work.since
-
-    def _resolve_held(self, *, amid_training: bool) -> None:
-        held, self._held = self._held, []
-        for work in held:
-            self._emit_inference(work, amid_training=amid_training)
-
-    def _emit_inference(self, work: Pass, *, amid_training: bool) -> None:
-        if work.left and work.learns and not work.error and self.habits.expects_training:
-            self._discard(work)  # A signal came before its backward pass.
-            return
-        mode = verdicts.inference_mode(work, self.habits, amid_training=amid_training)
-        if self._host is not None and not (self._host.mode == TRAIN and work.resting):
-            self._emit(work, self._host.mode)
-            return
-        self._remember(work.site, mode)
-        if mode == EVAL:
-            self._close_gap(work)
-            work.end = max(work.end, work.until or 0)
-        self._emit_done()
-        for interrupted in (*self.pending[-1:], self._host):
-            if interrupted is not None:
-                interrupted.stamp(PAUSE, work.start, work.end)
-        self.boundaries += 1
-        self._emit(work, mode)
-
-    def _emit_measurements(self) -> bool:
-        """No update follows the pending passes. In evaluation mode, they only measured gradients."""
-        if not all(each.resting and each.fetches and not each.learns for each in self.pending):
-            return False
-        pending, self.pending = self.pending, []
-        for work in pending:
-            work.readings = {name: each for name, each in work.readings.items() if each.by_hand}
-            work.scored = True
-            self._emit_inference(work, amid_training=True)
-        return True
-
-    def _emit_pending(self) -> None:
-        pending, self.pending, self._moves = self.pending, [], 0
-        for work in pending:
-            self._emit_done()
-            self.boundaries += 1
-            self._emit(work, TRAIN)
-
-    def _emit_done(self) -> None:
-        if self.done is not None:
-            done, self.done = self.done, None
-            self._emit(done, TRAIN)
-
-    def _emit(self, work: Pass, mode: str) -> None:
-        host, recorder = self._host, self.recorder
-        if samples := work.samples:
-            work.add(BATCH_SIZE, samples)
-        if work.tokens:
-            work.add(TOKENS, work.tokens)
-        if host is not None and (mode in (host.mode, TRAIN)):
-            host.absorb(work)
-        elif (lane := recorder.lane(mode)).by_hand:
-            self._discard(work)
-        else:
-            if lane.number(work) and mode != TRAIN and not work.readings:
-                for model in work.models:
-                    model.read_weights(work, [(mode, work.due)])
-            work.moved = work.scale = None
-            recorder.finish(work)
-
-    def _discard(self, work: Pass) -> None:
-        """It is no step, but what the user saved in it is kept."""
-        if self._host is not None:
-            self._host.absorb(work)
-        else:
-            self.recorder.salvage(work)
-
-    def _remember(self, site: Hashable, mode: str) -> None:
-        if len(self.habits.verdicts) >= _MAX_SITES:
-            self.habits.verdicts.clear()
-        self.habits.verdicts[site] = mode
-
-
-def _undone(passes: list[Pass]) -> Pass:
-    """What stays of passes whose gradients were thrown away: their time, and what the user saved."""
-    undone = joined(passes, same_batch=False)
-    lead = Pass(undone.start)
-    lead.end, lead.stamps = undone.end, undone.stamps
-    for name, value in undone.saved.items():
-        lead.save(name, value)
-    lead.keep(_without_drafts(undone).values())
-    for span in undone.live:
-        lead.go_live(span)
-    lead.late = [late for late in undone.late if not late.is_scalar]
-    lead.source, lead.fetches, lead.sizes = undone.source, min(undone.fetches, 1), undone.sizes[-1:]
-    return lead
-
-
-def _lead_into(lead: Pass, work: Pass) -> None:
-    work.absorb(lead)
-    work.start, work.since = lead.start, None
-    if lead.fetches and not work.fetches:
-        work.source, work.fetches, work.sizes = lead.source, lead.fetches, lead.sizes
-
-
-def _without_drafts(work: Pass) -> dict[str, Reading]:
-    """Gradients that a later micro-batch has added to are of no use, and may be large."""
-    return {name: reading for name, reading in work.readings.items() if reading.settled or reading.by_hand}

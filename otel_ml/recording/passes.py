@@ -148,6 +148,17 @@ class Pass(Step):
     def forget_losses(self) -> None:
         self.criteria, self.late = (), [late for late in self.late if not late.is_scalar]
 
+    def forget_drafts(self) -> None:
+        """Gradients that are cleared, or that a later micro-batch adds to, are of no use and may be large."""
+        self.readings = {name: each for name, each in self.readings.items() if each.settled or each.by_hand}
+
+    def begin_with(self, lead: Pass) -> None:
+        """`lead` is what stays of passes that were undone. If this fetched no batch, it works on theirs."""
+        self.absorb(lead)
+        self.start, self.since = lead.start, None
+        if lead.fetches and not self.fetches:
+            self.source, self.fetches, self.sizes = lead.source, lead.fetches, lead.sizes
+
     def shares_a_model(self, models: Iterable[Model]) -> bool:
         return not set(self.models).isdisjoint(models)
 
@@ -167,13 +178,29 @@ class Pass(Step):
         self.learns |= later.learns
         self.trains |= later.trains
         self.updaters += later.updaters
-        self.updated_at = later.updated_at
+        self.updated_at, self.graph_ends = later.updated_at, later.graph_ends
 
 
 def joined(passes: list[Pass], *, same_batch: bool) -> Pass:
     for later in passes[1:]:
         passes[0].join(later, same_batch=same_batch)
     return passes[0]
+
+
+def undone(passes: list[Pass]) -> Pass:
+    """What stays of passes whose gradients were thrown away: time, batch, weights and saved values."""
+    whole = joined(passes, same_batch=False)
+    whole.forget_drafts()
+    lead = Pass(whole.start)
+    lead.end, lead.stamps = whole.end, whole.stamps
+    for name, value in whole.saved.items():
+        lead.save(name, value)
+    lead.keep(whole.readings.values())
+    for span in whole.live:
+        lead.go_live(span)
+    lead.late = [late for late in whole.late if not late.is_scalar]
+    lead.source, lead.fetches, lead.sizes = whole.source, min(whole.fetches, 1), whole.sizes[-1:]
+    return lead
 
 
 class Habits:
@@ -187,6 +214,7 @@ class Habits:
         self.blind = False  # The latest backward pass came from no model that was seen to run.
         self.training: tuple[Model, ...] = ()  # The models of the latest backward passes.
         self.micro_batches = 1
+        self.learns = False  # The latest update was of a model in training mode.
         self.tracks_input = False  # An update has followed a pass whose input needed a gradient.
         self.verdicts: dict[Hashable, str] = {}  # What the last pass from each site turned out to be.
 

@@ -16,7 +16,7 @@ from otel_ml.adapters.base import Adapter
 from otel_ml.adapters.pytorch import private, private_distributed, ranks
 from otel_ml.adapters.pytorch.backward import Backward
 from otel_ml.adapters.pytorch.context import Context
-from otel_ml.adapters.pytorch.data import Waits
+from otel_ml.adapters.pytorch.data import LoadsAndSaves
 from otel_ml.adapters.pytorch.evidence.recompiles import Recompiles
 from otel_ml.adapters.pytorch.forward import Forward
 from otel_ml.adapters.pytorch.losses import Losses, LossFunction
@@ -50,7 +50,7 @@ class PyTorchAdapter(Adapter):
     def instrument(self) -> None:
         self._patch_modules()
         self._patch_losses()
-        self._patch_waits()
+        self._patch_data()
         self._patch_backward()
         self._patch_optimizers()
         self._wrap([torch.cuda.CUDAGraph], "replay", partial(replay, self.context))
@@ -96,14 +96,14 @@ class PyTorchAdapter(Adapter):
             private.keep_scriptable(self.patches, wrapper, f"aten::{name}")
             self.patches.replace(owner, name, wrapper)
 
-    def _patch_waits(self) -> None:
-        waits = Waits(self.context)
-        self._wrap([torch, torch.serialization], "save", waits.save, CHECKPOINT)
+    def _patch_data(self) -> None:
+        data = LoadsAndSaves(self.context)
+        self._wrap([torch, torch.serialization], "save", data.save, CHECKPOINT)
         if (iterator := private.loader_iterator_class()) is None:
             private.missing("_BaseDataLoaderIter", "the data phase is not measured")
         else:
-            self._wrap([torch.utils.data.DataLoader], "__iter__", waits.iterate)
-            self._wrap([iterator], "__next__", waits.fetch, DATA, Steady.fetch)
+            self._wrap([torch.utils.data.DataLoader], "__iter__", data.iterate)
+            self._wrap([iterator], "__next__", data.fetch, DATA, Steady.fetch)
 
     def _patch_backward(self) -> None:
         backward = self._backward

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -16,28 +15,23 @@ from otel_ml.adapters.pytorch import devices, graphs, private
 from otel_ml.adapters.pytorch.context import Context, Root
 from otel_ml.adapters.pytorch.losses import Losses
 from otel_ml.adapters.pytorch.models import Named
-from otel_ml.adapters.pytorch.wrapping import End
+from otel_ml.adapters.pytorch.reach import Reach
+from otel_ml.adapters.pytorch.wrapping import End, argument
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Pass
 from otel_ml.telemetry.stamps import BACKWARD, now
 from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, Step
 
-_NODES_SEARCHED, _NODES_WALKED = 16, 1000
+_NODES_SEARCHED = 16  # From a loss, for the scaler's factor.
 _COMPILED_STEP = "inside a compiled function, forward time shows as other, with no batch size or activations"
-
-
-def argument(
-    args: tuple[Any, ...], kwargs: dict[str, Any], index: int, name: str, default: Any = None
-) -> Any:
-    return args[index] if len(args) > index else kwargs.get(name, default)
 
 
 class Backward:
     def __init__(self, context: Context, losses: Losses) -> None:
         self._context, self._losses = context, losses
         self._scaling = self._dropping = False
-        self._sizes_used: deque[int] = deque(maxlen=16)  # Of odd passes that fed a loss, and are not doubted.
+        self._reach = Reach()
 
     @property
     def is_wary(self) -> bool:
@@ -212,7 +206,7 @@ class Backward:
             loop.attacked()
             return None
         if is_whole and (doubtful := loop.doubtful()):
-            self._find_unused(doubtful, loop.work, losses)
+            self._reach.mark_unused(doubtful, loop.work, losses)
         context.origins.settle_unused(loop.work)
         work = loop.backward(now())
         for index, loss in enumerate(losses):
@@ -222,23 +216,6 @@ class Backward:
         if context.habits.may_update:
             work.moved = self._watch_for_movement(work)
         return loop, work, context.start(work)
-
-    def _find_unused(self, held: list[Pass], work: Pass | None, losses: list[torch.Tensor]) -> None:
-        """Passes may have a graph only because `no_grad` was left out, as when an agent acts."""
-        if tagged := [each for each in held if each.tag is not None]:
-            found, complete = graphs.nearest(losses, graphs.SCORED, _NODES_SEARCHED * (len(tagged) + 1))
-            reached = {tag for _, tag in found}
-            for each in tagged:
-                each.unused = complete and each.tag not in reached
-        oldest = held[0]
-        if work is None or oldest.graph_ends is None or oldest.samples in self._sizes_used:
-            return
-        if work.samples not in (0, oldest.samples):
-            start = graphs.first_number(losses, _NODES_WALKED)
-            for each in held:
-                each.unused |= each.graph_ends is not None and each.graph_ends <= start
-            if not oldest.unused:
-                self._sizes_used.append(oldest.samples)
 
     def _examine(self, loop: Loop, work: Pass, losses: list[torch.Tensor]) -> None:
         """While the graph is alive. A loss on the host has been read by now."""
@@ -267,6 +244,7 @@ class Backward:
         self._context.devices.read_scalar(work, loss, _add_to_loss)
 
     def _watch_for_movement(self, work: Pass) -> Callable[[], bool]:
+        """Returns a test of whether the weights have changed since now, as in an update by hand."""
         probes = _probes(work)
         if not work.models:
             groups = (
@@ -275,8 +253,8 @@ class Backward:
             probes = [weakref.ref(each) for group in groups for each in group["params"][:1]]
         closely = self._dropping or not self._context.habits.driven(work)
         probes = probes if closely else probes[-1:]
-        before = _fingerprint(probes, closely)
-        return lambda: _fingerprint(probes, closely) != before
+        before = _marks_of_change(probes, closely)
+        return lambda: _marks_of_change(probes, closely) != before
 
 
 def settled_earlier(loop: Loop, work: Pass) -> set[str]:
@@ -306,7 +284,7 @@ def _listed(value: Any) -> list[torch.Tensor]:
     return [each for each in values if isinstance(each, torch.Tensor)]
 
 
-def _fingerprint(probes: list[weakref.ref[Any]], closely: bool) -> list[object]:
+def _marks_of_change(probes: list[weakref.ref[Any]], closely: bool) -> list[object]:
     """A change through `.data` leaves no trace but the values, which only the host can look at for free."""
     marks: list[object] = []
     for probe in probes:

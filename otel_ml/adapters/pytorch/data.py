@@ -15,7 +15,7 @@ from otel_ml.recording.passes import Source
 from otel_ml.telemetry.stamps import CHECKPOINT, DATA, now
 
 
-class Waits:
+class LoadsAndSaves:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._sources: ByIdentity[Source] = ByIdentity()

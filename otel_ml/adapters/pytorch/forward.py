@@ -193,9 +193,9 @@ class Forward:
 
         return end
 
-    def _scored(self, loop: Loop, work: Pass, criterion: Criterion, output: object) -> None:
+    def _scored(self, loop: Loop, work: Pass, criterion: Criterion, output: Any) -> None:
         if work.learns and is_bad_loss(output):
-            self._context.origins.in_loss_module(loop, work, criterion.name, output)  # type: ignore[arg-type]
+            self._context.origins.in_loss_module(loop, work, criterion.name, output)
         # A train step's loss comes from its backward pass. Until one has been seen to follow a batch
         # from this source, though, it may be evaluation that forgot `no_grad` and `eval`.
         if work.learns and work.source is not None and work.source.trains and not loop.look(work):

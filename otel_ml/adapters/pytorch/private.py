@@ -99,6 +99,10 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return bool(_wrapped_by_functorch(tensor))
 
 
+def in_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
 def not_for_real() -> bool:
     """Whether a call is only being traced or recomputed, and so is no work of the program's loop."""
     if _graph_task() != -1 or jit_tracing():

@@ -16,8 +16,6 @@ FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _HOOKS_THAT_DO_NOT_AVERAGE = ("post_localSGD_hook", "debugging_hooks")
 
-_graph_task: Callable[[], int] = getattr(torch._C, "_current_graph_task_id", lambda: -1)
-
 
 def group_setter() -> tuple[object, str] | None:
     """What makes a process group the default, however `init_process_group` was imported."""
@@ -62,10 +60,6 @@ def flat_slices(wrapper: Any) -> Iterator[tuple[torch.Tensor, int, int, int]]:
     yield flat, size * handle.world_size, size * handle.rank, size
     for each, whole, own in zip(flat._params or (), flat._numels, flat._shard_param_infos, strict=False):
         yield each, whole, own.intra_param_start_idx or 0, own.numel_in_shard or 0
-
-
-def in_backward() -> bool:
-    return _graph_task() != -1
 
 
 def compiles_autograd() -> bool:

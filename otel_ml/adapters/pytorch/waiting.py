@@ -168,7 +168,7 @@ class Waiting:
         return at
 
     def _holds_up_steps(self) -> bool:
-        if threading.current_thread() is threading.main_thread() or private_distributed.in_backward():
+        if threading.current_thread() is threading.main_thread() or private.in_backward():
             return True
         run = self._context.run
         return bool(run.loops.thread.deferral or run.loops.thread.loop or run.current())

@@ -6,8 +6,7 @@ import sys
 import threading
 from typing import Any
 
-from otel_ml.adapters.pytorch.backward import argument
-from otel_ml.adapters.pytorch.wrapping import End
+from otel_ml.adapters.pytorch.wrapping import End, argument
 from otel_ml.adapters.trainers.adapter import TrainerAdapter
 from otel_ml.adapters.transformers.progress import EVENTS, Event, Progress
 from otel_ml.recording.run import Run

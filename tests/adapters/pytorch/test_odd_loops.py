@@ -217,3 +217,42 @@ def slope(x: torch.Tensor):
 def test_functions_that_we_wrap_can_still_be_scripted(record):
     with record():
         assert torch.jit._script.script(slope)(torch.ones(1, requires_grad=True)) == 2
+
+
+def test_micro_batches_left_over_from_training_in_evaluation_mode_are_no_evaluation(record):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        for index, (x, y) in enumerate(loader(5)):
+            criterion(model.eval()(x), y).backward()
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert recorded.counts == {"train": 2}
+
+
+@pytest.mark.parametrize("optimises_input", [False, True])
+def test_an_input_that_needs_a_gradient_in_evaluation_mode_may_still_be_training(record, optimises_input):
+    with record() as recorded:
+        (model, optimizer, criterion), (x, y) = setup(), data()
+        losses = train(model, optimizer, criterion, [(x.requires_grad_(not optimises_input), y)] * 2)
+        optimizer = torch.optim.SGD([x.requires_grad_()], 0.1) if optimises_input else optimizer
+        losses += train(model.eval(), optimizer, criterion, [(x, y)] * 3)
+    assert recorded.values("loss") == losses
+
+
+class Recurrent(nn.Module):
+    def __init__(self, swaps):
+        super().__init__()
+        self.swaps, self.layer = swaps, nn.TransformerEncoderLayer(4, 1, 4)
+
+    def forward(self, x):
+        return self.layer(x.transpose(0, 1) if self.swaps else x)
+
+
+@pytest.mark.parametrize(("swaps", "size"), [(False, 3), (True, 5)])
+def test_the_batch_is_the_axis_that_the_layers_take_for_it(record, swaps, size):
+    with record() as recorded:
+        model = Recurrent(swaps)
+        for _ in range(3):
+            model(torch.ones(5, 3, 4)).sum().backward()
+    assert recorded.values("batch_size") == [size] * 3
