@@ -49,6 +49,8 @@ def program(seed, with_loader, folder):
     criterion.register_forward_hook(lambda *anything: sometimes(nested))
     model.fc1.bias.register_hook(lambda gradient: sometimes(nested))
     optimizer.register_step_post_hook(lambda *anything: sometimes(nested))
+    if seed >= 8:
+        criterion = torch.nn.functional.cross_entropy
     for _ in range(3):
         batches = torch.utils.data.DataLoader(loader(50).dataset, 7) if with_loader else [(x, y)] * 58
         for inputs, labels in batches:
@@ -86,7 +88,7 @@ def outcome(recorded):
 
 
 @pytest.mark.parametrize("with_loader", [True, False])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(12))
 def test_whatever_interrupts_it_the_record_is_the_same(record, monkeypatch, tmp_path, seed, with_loader):
     at_once, repeated = [], Loop.repeated
     monkeypatch.setattr(
