@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from otel_ml.store.checksum import Buffer
 from otel_ml.store.errors import DamagedData
@@ -18,8 +20,10 @@ _WRITE = os.O_WRONLY | os.O_CREAT | _BINARY | getattr(os, "O_NOFOLLOW", 0)
 _JOINED_BYTES = 1 << 20
 _ALLOCATED_ON_TRUST = 1 << 20
 _MAX_REMEMBERED = 1 << 16
-_IN_USE = (5, 32)  # Windows' ERROR_ACCESS_DENIED and ERROR_SHARING_VIOLATION.
-_PAUSES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 0.5)
+# On Windows, where a file that is in use is refused. A reader waits less, as it may meet many true refusals.
+_RETRY_SECONDS, _WRITERS_RETRIES, _READERS_RETRIES = 0.005, 200, 5
+
+Result = TypeVar("Result")
 
 
 class DiskFolder:
@@ -61,7 +65,7 @@ class DiskFolder:
         return os.path.lexists(os.path.join(self.path, name))
 
     def read(self, name: str, limit: int) -> bytes:
-        descriptor = os.open(self._resolve(name), _READ)
+        descriptor = self._open_to_read(name)
         try:
             size = os.fstat(descriptor).st_size
             if size > limit:
@@ -78,7 +82,7 @@ class DiskFolder:
                 yield error
 
     def read_range(self, name: str, start: int, length: int) -> bytes:
-        descriptor = os.open(self._resolve(name), _READ)
+        descriptor = self._open_to_read(name)
         try:
             if length > _ALLOCATED_ON_TRUST:
                 length = max(0, min(length, os.fstat(descriptor).st_size - start))
@@ -138,6 +142,9 @@ class DiskFolder:
                 os.unlink(draft)
             raise
 
+    def _open_to_read(self, name: str) -> int:
+        return patiently(os.open, self._resolve(name), _READ, retries=_READERS_RETRIES)
+
     def _open_to_write(self, path: str, flags: int) -> int:
         try:
             return os.open(path, _WRITE | flags, 0o666)
@@ -187,16 +194,14 @@ class DiskFolder:
             raise PermissionError(f"{name!r} is not a plain file")
 
 
-def patiently(change: Callable[..., None], *paths: str) -> None:
-    """Windows neither replaces nor deletes a file while a reader or a virus scanner has it open."""
-    for pause in _PAUSES:
+def patiently(call: Callable[..., Result], *arguments: object, retries: int = _WRITERS_RETRIES) -> Result:
+    """Windows neither replaces nor deletes a file that a reader has open, nor opens one while it does."""
+    for _ in range(retries if sys.platform == "win32" else 0):
         try:
-            return change(*paths)
-        except PermissionError as error:
-            if getattr(error, "winerror", None) not in _IN_USE:
-                raise
-        time.sleep(pause)
-    return change(*paths)
+            return call(*arguments)
+        except PermissionError:
+            time.sleep(_RETRY_SECONDS)
+    return call(*arguments)
 
 
 def _link(draft: str, path: str, data: bytes) -> None:

@@ -7,11 +7,10 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
 
-from otel_ml.store import launchers
+from otel_ml.store import launchers, processes
 from otel_ml.store.launchers import ALONE, Place, number, variable
 
 _KEY = "otel_ml"
@@ -63,7 +62,7 @@ class Origin:
         if host is not None and place in (ALONE, (host.rank, host.world_size)):
             return replace(host, child=os.getpid())
         if place == ALONE and (master := server_master()) is not None:
-            launch = _digest(master, _start_time(master))
+            launch = _digest(master, processes.start_time(master))
             return Identity(self._run_id or f"server-{launch[:10]}", launch, child=os.getpid())
         if place == ALONE:
             return replace(self._alone, run_id=self._run_id or _elastic_id() or self._alone.run_id)
@@ -152,13 +151,15 @@ def _siblings(world_size: int, hints: Hints, *, named: bool) -> str | None:
 def _torchrun(world_size: int) -> str | None:
     """If it started every rank: its own temporary folder, above the restart's and the rank's."""
     file = variable("TORCHELASTIC_ERROR_FILE")
-    return file.rsplit(os.sep, 3)[0] if file and number("LOCAL_WORLD_SIZE") == world_size else None
+    if not file or number("LOCAL_WORLD_SIZE") != world_size:
+        return None
+    return os.path.dirname(os.path.dirname(os.path.dirname(file)))
 
 
 def _elastic_id() -> str | None:
     """torchrun restarts a lone process too. That one's children have its variables, but another parent."""
     torchrun = _torchrun(1) if number("TORCHELASTIC_MAX_RESTARTS") else None
-    return torchrun and f"job-{_digest(torchrun, os.getppid())[:10]}"
+    return torchrun and f"job-{_digest(torchrun, processes.parent())[:10]}"
 
 
 def _job(within: str) -> str:
@@ -169,8 +170,11 @@ def _job(within: str) -> str:
 
 
 def _rendezvous() -> str:
-    parent = _multiprocessing_parent() or (os.getpid() if launchers.started_the_others() else os.getppid())
-    return f"{variable('MASTER_ADDR')}:{variable('MASTER_PORT')} from {parent} of {_start_time(parent)}"
+    parent = _multiprocessing_parent()
+    if parent is None:
+        parent = os.getpid() if launchers.started_the_others() else processes.parent()
+    address = f"{variable('MASTER_ADDR')}:{variable('MASTER_PORT')}"
+    return f"{address} from {parent} of {processes.start_time(parent)}"
 
 
 def _multiprocessing_parent() -> int | None:
@@ -184,17 +188,9 @@ def server_master() -> int | None:
     if (parent := _multiprocessing_parent()) is not None:
         target = getattr(sys.modules["multiprocessing"].current_process(), "_target", None)
         return parent if str(getattr(target, "__module__", "")).partition(".")[0] in _SERVERS else None
-    if "gunicorn.arbiter" in sys.modules and "gunicorn" in _command_line(os.getppid()):
-        return os.getppid()
+    if "gunicorn.arbiter" in sys.modules and "gunicorn" in processes.command_line(processes.parent()):
+        return processes.parent()
     return None
-
-
-def _command_line(pid: int) -> str:
-    import psutil  # Not at every start of Python.
-
-    with suppress(psutil.Error, OSError):
-        return " ".join(psutil.Process(pid).cmdline())
-    return ""
 
 
 def heirlooms() -> dict[str, Any]:
@@ -202,19 +198,6 @@ def heirlooms() -> dict[str, Any]:
     import multiprocessing
 
     return getattr(multiprocessing.current_process(), "_config", {})
-
-
-def _start_time(pid: int) -> int | None:
-    """Process ids come round again, and in a container they are the same every time."""
-    # Ticks since boot first: psutil's time moves with the system's clock there, so ranks could disagree.
-    with suppress(OSError, IndexError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
-        return int(file.read().rpartition(b")")[2].split()[19])
-    if sys.platform != "linux":
-        import psutil
-
-        with suppress(psutil.Error, OSError):
-            return int(psutil.Process(pid).create_time() * 1000)
-    return None
 
 
 def _digest(*parts: object) -> str:
