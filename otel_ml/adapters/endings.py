@@ -91,6 +91,12 @@ class Endings:
 
     def _at_exit(self) -> None:
         if self._flight is None:
+            try:
+                from otel_ml.adapters import unrecorded
+
+                unrecorded.explain(self._run.recorder.options)
+            except Exception as error:
+                contain(error, "saying why nothing was recorded")
             self._end(None)
             return
         from otel_ml.recording.watchdog import uncaught
