@@ -5,13 +5,14 @@ BIN := .venv/bin
 DEMO := otel-ml-runs/demo
 BENCHMARKS := summarize marking markers dumping saving reading soak volume startup keras_overhead xgboost_overhead \
 	reporting comparing components pipelines many_tensors checking evidence showing sizing
-FLOOR_TESTS := $(addprefix tests/,backends cli collections_ diagnosis exporters recording settings store telemetry)
+FLOOR_TESTS := $(addprefix tests/,backends cli collections_ diagnosis exporters recording settings store telemetry \
+	testing_/test_capture.py adapters/plugins/test_loading.py adapters/plugins/test_interface.py)
 
 # The set-up is redone when one of these changes.
 SET_UP := $(wildcard requirements/*.* otel_ml/*/*.c otel_ml/*/*.h) pyproject.toml hatch_build.py otel_ml_startup.pth
 
-.PHONY: demo test test-all test-floor test-estimator test-mxnet test-deeppavlov lint tools optional-tools backends \
-	bench bench-peers bench-gpu
+.PHONY: demo test test-all test-floor test-estimator test-mxnet test-deeppavlov test-install lint tools \
+	optional-tools backends bench bench-peers bench-gpu
 .NOTPARALLEL:
 
 demo: .venv/demo.stamp
@@ -29,7 +30,11 @@ test-floor: .venv-floor/floor.stamp optional-tools
 test-estimator test-mxnet test-deeppavlov: test-%: .venv-%/own.stamp optional-tools
 	.venv-$*/bin/python -m pytest tests/legacy/$*_
 
-test-all: test test-floor test-estimator test-mxnet test-deeppavlov
+# Installs otel-ml as users do, into new environments, and uses it there.
+test-install: .venv/dev.stamp
+	$(BIN)/python -m pytest -n 2 tests/install
+
+test-all: test test-floor test-estimator test-mxnet test-deeppavlov test-install
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -75,15 +75,18 @@ def install_with_uv(python, arguments):
     return True
 
 
+def install(python, *arguments):
+    if not install_with_uv(python, arguments):
+        run(python, "-m", "pip", "install", *arguments)
+
+
 def environment(folder, requirements, prefer):
     """An environment with otel-ml, editable and freshly compiled."""
     if sys.version_info < (3, 10):  # noqa: UP036
         raise Failure(f"otel-ml needs Python 3.10 or newer, not {OWN_VERSION}: try `make PYTHON=python3.12`")
     python = make_environment(folder, (prefer and find_python([prefer])) or sys.executable)
     print(f"Installing otel-ml and {requirements} in {folder}, on {answer(python, '--version')}", flush=True)
-    arguments = ("-e", HERE.parent, "-r", requirements, "-c", HERE / "constraints.txt")
-    if not install_with_uv(python, arguments):
-        run(python, "-m", "pip", "install", *arguments)
+    install(python, "-e", HERE.parent, "-r", requirements, "-c", HERE / "constraints.txt")
 
 
 def smdebug(folder):
@@ -109,6 +112,19 @@ def install_with_conda(folder, package, version, program):
     shutil.rmtree(folder, ignore_errors=True)
     channel = ("--override-channels", "--channel", "conda-forge")
     run(conda, "create", "--yes", "--quiet", "--prefix", folder, *channel, f"{package}={version}")
+
+
+def obtain_python(version):
+    """One of this machine's if it can make environments, or else conda-forge's."""
+    found = find_python([version])
+    if found is not None and answer(found, "-c", "import ensurepip") is not None:
+        return found
+    folder = CACHE / f"python-{version}"
+    try:
+        install_with_conda(folder, "python", version, "python")
+    except Failure as failure:
+        raise Failure(f"Python {version} is not installed: {failure}") from None
+    return str(folder / "bin" / "python")
 
 
 def seaweedfs(folder):
@@ -172,13 +188,13 @@ def tools(names):
     if unknown := set(names) - set(TOOLS):
         raise Failure(f"{min(unknown)} is not one of {', '.join(TOOLS)}")
     failures = []
-    for install in map(TOOLS.get, names or TOOLS):
-        folder = CACHE / install.__name__
+    for tool in map(TOOLS.get, names or TOOLS):
+        folder = CACHE / tool.__name__
         new = not folder.exists()
         try:
-            install(folder)
+            tool(folder)
         except Failure as failure:
-            failures.append(f"{install.__name__} is not installed: {failure}")
+            failures.append(f"{tool.__name__} is not installed: {failure}")
             if new:
                 shutil.rmtree(folder, ignore_errors=True)  # The tests would take half of it for the whole.
     if failures:
