@@ -3,6 +3,7 @@
 declaring   what a component is called and measured by
 calls       the hot path: one call's beginning and end
 scopes      calls as blocks, streams and wrappers, for adapters and for `marker`, which is `component`
+classes     which methods of a marked class, and of its subclasses, are timed
 objects     what stands for a marked callable that is no plain function
 ledger      a run's series, and the batches in which their calls are counted
 tracing     which calls get spans

@@ -50,6 +50,9 @@ class Component:
         self.key = repr((self.name, self.buckets, self.histogram, self.mode))  # Text remembers its hash.
         self._variants: dict[str, Component] = {}
 
+    def named(self, name: str) -> Component:
+        return Component(name, self.buckets, self.histogram, self.mode)
+
     def in_mode(self, mode: str | None) -> Component:
         if mode is None or mode == self.mode:
             return self

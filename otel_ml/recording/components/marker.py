@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from types import FunctionType
 from typing import Any, TypeVar, cast, overload
 
 from otel_ml.collections import ModeKeys
 from otel_ml.recording import active
 from otel_ml.recording.components.calls import Call, begin, end, innermost
+from otel_ml.recording.components.classes import mark_class
 from otel_ml.recording.components.declaring import DURATION, Component
-from otel_ml.recording.components.objects import METHOD_MAKERS, stand_in
+from otel_ml.recording.components.objects import METHOD_MAKERS, timed_callable
 from otel_ml.recording.components.scopes import timed
-from otel_ml.recording.decorating import delegating
-from otel_ml.telemetry.step import TRAIN
 
 __all__ = ["component"]
 
@@ -22,9 +20,6 @@ Marked = TypeVar("Marked", bound="Callable[..., Any] | property | functools.cach
 
 # They can be marked, but not called.
 _DESCRIPTORS = (classmethod, property, functools.cached_property, *METHOD_MAKERS)
-_USES = ("__call__", "predict", "predict_proba", "transform", "generate")
-_FITS = ("fit", "fit_transform", "partial_fit")
-_ITEMS = ("__getitem__", "__iter__", "__aiter__")  # Of a data set.
 
 
 class ComponentMarker:
@@ -63,7 +58,10 @@ class ComponentMarker:
         if not (callable(marked) or isinstance(marked, _DESCRIPTORS)):
             raise TypeError(f"component takes a function or a class, not {marked!r:.80}")
         if not self._named:
-            declared = Component(_name_of(marked), declared.buckets, declared.histogram, declared.mode)
+            declared = declared.named(_name_of(marked))
+        if isinstance(marked, type):
+            mark_class(declared, marked, self._named)
+            return cast(Marked, marked)
         return cast(Marked, _mark(declared, marked))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,71 +122,8 @@ def _name_of(marked: Any) -> str:
 
 
 def _mark(declared: Component, marked: Any) -> Any:
-    if isinstance(marked, type):
-        _mark_class(declared, marked)
-        return marked
     if isinstance(marked, property):
         return marked.getter(timed(declared, marked.fget)) if marked.fget else marked
     if isinstance(marked, functools.cached_property):
         return type(marked)(timed(declared, marked.func))
-    return _timed(declared, marked)
-
-
-def _timed(declared: Component, marked: Any, once: bool = False) -> Any:
-    is_plain = type(marked) is FunctionType or isinstance(marked, staticmethod | classmethod)
-    return timed(declared, marked, once=once) if is_plain else stand_in(declared, marked, once)
-
-
-def _mark_class(declared: Component, kind: type) -> None:
-    """The class stays the same object, so its instances pickle and pass `isinstance` as before."""
-    uses = _uses(kind)
-    if not (methods := uses | _methods(kind, _FITS)):
-        raise TypeError(f"component finds nothing to time in {kind.__name__}: it has no public method")
-    for name, method in methods.items():
-        inherits = name not in vars(kind) and type(method) is FunctionType
-        function = delegating(method, _inherited(kind, name, method)) if inherits else method
-        own = declared.in_mode(TRAIN) if name in _FITS else declared
-        setattr(kind, name, _timed(own, function, once=True))
-
-
-def _uses(kind: type) -> dict[str, Any]:
-    """The methods by which it is put to work: the first of these that it has any of."""
-    public = [name for name in dir(kind) if not name.startswith("_") and name not in _FITS]
-    unbound = {
-        name: each for name, each in vars(kind).items() if isinstance(each, staticmethod | classmethod)
-    }
-    return (
-        _methods(kind, _USES) | {name: unbound[name] for name in _USES if name in unbound}
-        or _methods(kind, [name for name in public if name in vars(kind)])
-        or {name: unbound[name] for name in public if name in unbound}
-        or _methods(kind, [name for name in _ITEMS if name in vars(kind)])
-        or _methods(kind, public)
-    )
-
-
-def _methods(kind: type, names: Iterable[str]) -> dict[str, Any]:
-    """Not those that a descriptor guards, which may be there for some instances only."""
-    members = {name: member for each in reversed(kind.__mro__) for name, member in vars(each).items()}
-    # An adapter may have put a descriptor of its own in a method's place.
-    found = {
-        name: getattr(members[name], "hooked_method", members[name]) for name in names if name in members
-    }
-    return {name: each for name, each in found.items() if _is_method(each)}
-
-
-def _is_method(member: Any) -> bool:
-    """Also one that a cache or a compiler has wrapped, but not one of a built-in base."""
-    if isinstance(member, staticmethod | classmethod | type) or not hasattr(type(member), "__get__"):
-        return False
-    return isinstance(member, METHOD_MAKERS) or (callable(member) and not hasattr(member, "__objclass__"))
-
-
-def _inherited(kind: Any, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    """Looked up at each call: a subclass may have other bases, and an adapter may patch this one."""
-
-    def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self, kind):  # A later decorator has made a copy of the class.
-            return method(self, *args, **kwargs)
-        return getattr(super(kind, self), name)(*args, **kwargs)
-
-    return call
+    return timed_callable(declared, marked)

@@ -28,6 +28,12 @@ _PROTOCOLS = (
 _set = object.__setattr__
 
 
+def timed_callable(declared: Component, target: Any, once: bool = False) -> Any:
+    """A wrapper for a plain function, and a stand-in for anything else."""
+    is_plain = type(target) is FunctionType or isinstance(target, staticmethod | classmethod)
+    return timed(declared, target, once=once) if is_plain else stand_in(declared, target, once)
+
+
 def stand_in(declared: Component, target: Any, once: bool = False) -> Any:
     """`once` is as for `timed`."""
     call = timed(declared, target, once=once) if callable(target) else None

@@ -57,7 +57,8 @@ def verdict(rows: Sequence[ComponentStats]) -> str:
     if not rows:
         return "no call has finished."
     if failing := [row for row in rows if row.errors]:
-        worst = max(failing, key=lambda row: (row.errors, not row.is_pipeline))
+        # An error fails every call around it too, and those take longer.
+        worst = max(failing, key=lambda row: (row.errors, not row.is_pipeline, -row.taken))
         return f"{worst.name} failed in {worst.errors:,} of {counted(worst.count, 'call')}."
     whole = rows[0]
     stages = [row for row in rows[1:] if (row.pipeline, row.mode) == (whole.pipeline, whole.mode)]
@@ -66,7 +67,9 @@ def verdict(rows: Sequence[ComponentStats]) -> str:
     shares = [row.share or 0.0 for row in stages]
     if sum(shares) < 0.5:  # Nested stages only make the sum larger.
         return f"no call failed; most of the time of {whole.name} is outside its stages."
-    return f"no call failed; {stages[0].name} takes {percent(shares[0])} of the time of {whole.name}."
+    said = f"no call failed; {stages[0].name} takes {percent(shares[0])} of the time of {whole.name}"
+    overlaps = sum(shares[:2]) > 1 and len(stages) > 1  # So the first may only be what holds the second.
+    return f"{said}, and {stages[1].name} {percent(shares[1])}." if overlaps else f"{said}."
 
 
 def _of_mode(heading: str, rows: list[ComponentStats]) -> list[Row]:

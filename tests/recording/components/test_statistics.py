@@ -38,6 +38,21 @@ def test_the_verdict_blames_a_stage_only_if_the_time_is_in_the_stages(record, to
     assert verdict(components.read(recorded.run)) == f"no call failed; {said}"
 
 
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [
+        (None, "no call failed; ensemble takes 90% of the time of serve, and tree 70%."),
+        ("OSError", "tree failed in 1 of 1 call."),
+    ],
+)
+def test_the_verdict_looks_inside_a_stage_that_holds_others(record, error, said):
+    with record() as recorded:
+        outer = None
+        for name, took in ("serve", 10), ("ensemble", 9), ("tree", 7):
+            outer = record_call(Component(name), 0, took * MILLISECOND, outer=outer, error=error)
+    assert verdict(components.read(recorded.run)) == said
+
+
 def printed(encoding="utf-8", **options):
     file = io.TextIOWrapper(io.BytesIO(), encoding)
     otel_ml.print_stats(file=file, **options)
