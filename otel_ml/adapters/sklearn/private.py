@@ -20,6 +20,10 @@ def parallel_class() -> type | None:
     return getattr(sys.modules.get("sklearn.utils.parallel"), "Parallel", None)
 
 
+def joblibs_parallel_class() -> type | None:
+    return getattr(sys.modules.get("joblib"), "Parallel", None)
+
+
 def asks_to_evaluate(frame: FrameType | None) -> bool:
     """Whether scikit-learn itself is calling, to fit another estimator or to judge this one."""
     while frame is not None:
@@ -34,13 +38,22 @@ def asks_to_evaluate(frame: FrameType | None) -> bool:
 
 
 def function_of(task: Any) -> Any:
-    """None unless scikit-learn's own `delayed` made the task."""
-    holder = task[0] if isinstance(task, tuple) and len(task) == 3 else None
-    return getattr(holder, "function", None) if type(holder).__name__ == "_FuncWrapper" else None
+    """None unless it has the form that `delayed` gives."""
+    if not (isinstance(task, tuple) and len(task) == 3):
+        return None
+    return task[0].function if is_scikit_learns(task) else task[0]
 
 
-def replace_function(task: Any, function: Any) -> None:
+def with_function(task: Any, function: Any) -> Any:
+    if not is_scikit_learns(task):
+        return function, *task[1:]
     task[0].function = function
+    return task
+
+
+def is_scikit_learns(task: Any) -> bool:
+    """Whether its own `delayed` made the task, and not joblib's."""
+    return type(task[0]).__name__ == "_FuncWrapper"
 
 
 def uses_local_processes(parallel: Any) -> bool:

@@ -22,6 +22,7 @@ from otel_ml.adapters.sklearn.entries import Entry, count
 from otel_ml.adapters.sklearn.scopes import Roster, Scope, scope
 from otel_ml.adapters.stages.guards import Guard, Guarded
 from otel_ml.adapters.stages.hooks import Hooks
+from otel_ml.recording import active
 from otel_ml.recording.components import Carried, current
 from otel_ml.telemetry.step import EVAL
 
@@ -33,9 +34,12 @@ _EVALUATING = tuple(
 
 def instrument(patches: Patches) -> bool:
     """False if there is no `Parallel` to patch."""
-    if (parallel := private.parallel_class()) is not None:
-        Hooks(patches, lambda _: True, Tasks.choose).add(parallel, ("__call__",))
-    return parallel is not None
+    if (parallel := private.parallel_class()) is None:
+        return False
+    Hooks(patches, lambda _: True, Tasks.choose).add(parallel, ("__call__",))
+    if (joblibs := private.joblibs_parallel_class()) is not None:
+        Hooks(patches, lambda each: not isinstance(each, parallel), Tasks.choose).add(joblibs, ("__call__",))
+    return True
 
 
 class Tasks(Guard):
@@ -62,10 +66,12 @@ class Tasks(Guard):
     def _follow(self, task: Any) -> Any:
         try:
             if (function := private.function_of(task)) is not None:
-                given, outer = (*task[1], *task[2].values()), self.outer
+                given, outer = (getattr(function, "__self__", None), *task[1], *task[2].values()), self.outer
                 stages = [(step, each) for each in given if (step := outer.roster.step_of(each)) is not None]
                 if stages or any(map(composites.holds_composite, given)):
-                    private.replace_function(task, _Task(function, self, stages))
+                    return private.with_function(
+                        task, _Task(function, self, stages, private.is_scikit_learns(task))
+                    )
         except Exception as error:
             contain(error, "following a pipeline into a parallel task")
         return task
@@ -80,7 +86,10 @@ class Tasks(Guard):
 class _Task(Guarded):
     """Called, it runs in this process. Pickled, it is on its way to another."""
 
-    def __init__(self, function: Callable[..., Any], tasks: Tasks, stages: Stages) -> None:
+    def __init__(
+        self, function: Callable[..., Any], tasks: Tasks, stages: Stages, is_scikit_learns: bool
+    ) -> None:
+        self._is_scikit_learns = is_scikit_learns
         evaluates = str(getattr(function, "__module__", "")).startswith(_EVALUATING)
         inner = tasks.outer._replace(roster=Roster(stages), mode=EVAL if evaluates else tasks.outer.mode)
         carried = function if tasks.take_turns() else partial(tasks.carried.run, function)
@@ -95,11 +104,20 @@ class _Task(Guarded):
         # The enclosing estimator stays here. All that matters there is whether there is one.
         bare = Scope(None if inner.estimator is None else True, inner.path, inner.names, mode=inner.mode)
         bare = bare._replace(has_marks="otel_ml.recording.components.marker" in sys.modules)
-        return _in_worker, (self._function, tasks.ticket, bare, self._stages)
+        return _in_worker, (self._function, tasks.ticket, bare, self._stages, self._is_scikit_learns)
 
 
-def _in_worker(function: Callable[..., Any], ticket: int, bare: Scope, stages: Stages) -> Guarded:
+def _in_worker(function: Any, ticket: int, bare: Scope, stages: Stages, is_scikit_learns: bool) -> Any:
+    if bare.has_marks and active.run is not None and not is_scikit_learns:
+        return function  # The worker records by itself, and so keeps the program's components whole.
+    if composites.list_name(type(owner := getattr(function, "__self__", None))):
+        function = partial(_call_method, owner, function.__name__)
     return Guarded(function, lambda args, kwargs: _Noting(ticket, bare, stages))
+
+
+def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Looked up only now: when it was unpickled, its class had no hooks yet."""
+    return getattr(owner, name)(*args, **kwargs)
 
 
 class _Noting(Guard):

@@ -160,6 +160,28 @@ def test_an_ensembles_pipelines_predict_in_workers(record):
     assert counts("train") == counts() == dict.fromkeys(PLAIN, 4)
 
 
+def test_the_programs_own_parallel_tasks(tmp_path):
+    code = """
+        import joblib, numpy as np, otel_ml
+        from tests.adapters.sklearn_.pipelines import X, Y, plain
+
+        def predict(model, rows):
+            return model.predict(rows)
+
+        model, chunks = plain().fit(X, Y), np.array_split(X, 4)
+        wanted = model.predict(X).tolist()
+        with otel_ml.init("run"):
+            for backend in ("threading", "multiprocessing", "loky"):
+                parallel = joblib.Parallel(2, backend=backend)
+                given = parallel(joblib.delayed(predict)(model, rows) for rows in chunks)
+                bound = parallel(joblib.delayed(model.predict)(rows) for rows in chunks)
+                assert np.concatenate(given).tolist() == np.concatenate(bound).tolist() == wanted
+    """
+    python(code, tmp_path)
+    rows = components.read(Recorded(tmp_path / "run").run)
+    assert {row.name: row.count for row in rows} == dict.fromkeys(PLAIN, 24)
+
+
 def test_nested_model_selection_in_workers(record):
     search = GridSearchCV(plain(), {"model__C": [0.1, 1]}, cv=2, n_jobs=2)
     with record():
