@@ -34,9 +34,8 @@ class Streak:
         self.values: Sequence[Any] | None = None  # The open step's, once the adapter has them.
         self.first = step.number
         self._codes: list[int] | None = None  # Of each step's stamps.
-        self._kept: list[
-            Any
-        ] = []  # For each step: its number, its start, its end, its stamps and its values.
+        # For each step: its number, its start, its end, its stamps and its values.
+        self._kept: list[Any] = []
         self._lane.look_ahead()
         step.streak = self
         step.run.streaks.add(self)

@@ -16,9 +16,8 @@ from otel_ml.adapters.estimator import graphs
 from otel_ml.adapters.estimator.description import Description
 from otel_ml.adapters.estimator.graphs import Gradient
 from otel_ml.collections import CollectionKeys as Keys
-from otel_ml.telemetry.step import BATCH_SIZE, EVAL, LOSS, OPTIMIZER_PREFIX, PREDICT, TRAIN
+from otel_ml.telemetry.step import BATCH_SIZE, EVAL, LEARNING_RATE, LOSS, OPTIMIZER_PREFIX, PREDICT, TRAIN
 
-LEARNING_RATE = "learning_rate"
 _BY_REGEX = "\0graph"  # The home of tensors that only a regex can choose.
 _SETTINGS = {"beta1", "beta2", "epsilon", "momentum", "rho", "l1", "l2", "l2_shrinkage", "lr_power"}
 _GraphKeys = tf.compat.v1.GraphKeys

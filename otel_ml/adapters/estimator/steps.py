@@ -11,12 +11,12 @@ import tensorflow as tf
 from otel_ml.adapters.driving import Driver
 from otel_ml.adapters.estimator import graphs
 from otel_ml.adapters.estimator.description import Description
-from otel_ml.adapters.estimator.plan import LEARNING_RATE, Plan, mode_of
+from otel_ml.adapters.estimator.plan import Plan, mode_of
 from otel_ml.collections import DEFAULT_TF_COLLECTIONS
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.recorder import Found
 from otel_ml.recording.run import MarkedStep, Run
-from otel_ml.telemetry.step import BATCH_SIZE, LOSS, PREDICT, TRAIN
+from otel_ml.telemetry.step import BATCH_SIZE, LEARNING_RATE, LOSS, PREDICT, TRAIN
 
 _REGEXES = {Keys.WEIGHTS: ["^weights/.*/((?!bias).)*$"], Keys.LOSSES: ["^loss$"]}
 _END_OF_INPUT = (tf.errors.OutOfRangeError, StopIteration)

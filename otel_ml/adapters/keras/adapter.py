@@ -14,7 +14,7 @@ from otel_ml.adapters.base import Adapter, Patches
 from otel_ml.adapters.keras import private
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.fitting import Fitting
-from otel_ml.adapters.keras.notes import here, safely
+from otel_ml.adapters.keras.hearing import here, safely
 from otel_ml.adapters.wrapping import wrap
 from otel_ml.recording.run import Run
 from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN

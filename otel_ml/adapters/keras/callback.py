@@ -10,7 +10,7 @@ import keras
 
 from otel_ml.adapters.base import Patches, at_work
 from otel_ml.adapters.keras.fitting import Fitting
-from otel_ml.adapters.keras.notes import here, safely
+from otel_ml.adapters.keras.hearing import here, safely
 from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN
 
 if TYPE_CHECKING:

@@ -11,15 +11,13 @@ import numpy as np
 from otel_ml.adapters.evidence import charged
 from otel_ml.adapters.keras import arrays, naming, private
 from otel_ml.adapters.keras.evidence import Movements, Origins, Trainings, is_due
-from otel_ml.adapters.keras.notes import Board
+from otel_ml.adapters.keras.hearing import Board
+from otel_ml.adapters.optimizers import OptimizerSettings
 from otel_ml.collections import DEFAULT_TF_COLLECTIONS
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.collections.collection import added_tensors
 from otel_ml.recording.run import Run
-from otel_ml.telemetry.step import BATCH_SIZE, GRAD_NORM, LOSS, Step
-
-LEARNING_RATE = "learning_rate"
-_MAX_DESCRIBED = 8  # Optimizers whose settings become hyperparameters.
+from otel_ml.telemetry.step import BATCH_SIZE, GRAD_NORM, LEARNING_RATE, LOSS, Step
 
 
 class Capture:
@@ -29,7 +27,7 @@ class Capture:
         self.fitting = 0  # How many of Keras's loops are running.
         self._watched: dict[int, tuple[weakref.ref[Any], str | None]] = {}
         self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._described = 0
+        self._settings = OptimizerSettings(run.recorder)
         self._ready = False
         settings = run.recorder.options.settings
         self.anything_chosen = bool(settings.collections or settings.include_regex)
@@ -89,7 +87,7 @@ class Capture:
             self.read(step, ((name, each, Keys.OPTIMIZER_VARIABLES) for name, each in named.items()))
 
     def describe(self, optimizer: Any) -> str:
-        """Its settings become hyperparameters, the second one's under `optimizer_2.`. Returns its label."""
+        """Its settings become hyperparameters. Returns its label."""
         if (label := self._labels.get(optimizer)) is not None:
             return label
         inner = getattr(optimizer, "inner_optimizer", optimizer)
@@ -99,12 +97,7 @@ class Capture:
             count += 1
             label = f"{kind}#{count}"
         self._labels[optimizer] = label
-        self._described += 1
-        if self._described <= _MAX_DESCRIBED:
-            key = "optimizer" if self._described == 1 else f"optimizer_{self._described}"
-            prefix = "" if self._described == 1 else f"{key}."
-            described = {key: kind} | {prefix + name: value for name, value in _settings(inner).items()}
-            self.run.recorder.hyperparameters = described | self.run.recorder.hyperparameters
+        self._settings.add(kind, _settings(inner))
         return label
 
     def summary(self, name: str, value: float) -> None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from otel_ml.adapters.keras.capture import LEARNING_RATE
 from otel_ml.adapters.keras.notes import Kind, Note
 from otel_ml.adapters.keras.private import on_host
-from otel_ml.telemetry.step import BATCH_SIZE, LOSS
+from otel_ml.telemetry.step import BATCH_SIZE, LEARNING_RATE, LOSS
 
 
 class Digest:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,17 +14,19 @@ from otel_ml.adapters.keras import arrays, private
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.contexts import Runner, SharedContext, in_own_context
 from otel_ml.adapters.keras.digest import Digest
-from otel_ml.adapters.keras.notes import Board, Kind, Note, Packing, Postpone, Unpacker, here, safely
+from otel_ml.adapters.keras.hearing import Board, Postpone, here, safely
+from otel_ml.adapters.keras.notes import Kind, Note
+from otel_ml.adapters.keras.packing import Packing, Unpacker
 from otel_ml.adapters.keras.sheet import Sheet
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.run import MarkedStep
 from otel_ml.recording.streaks import Streak
-from otel_ml.telemetry.stamps import PAUSE, now
+from otel_ml.telemetry.stamps import CHECKPOINT, PAUSE, now
 from otel_ml.telemetry.step import BATCH_SIZE, EVAL, LOSS, PREDICT, TRAIN, Step
 
 
 class Fitting:
-    """It hears this thread's notes from when it is made until `close`."""
+    """Makes a step of each batch. It is this thread's listener from when it is made until `close`."""
 
     def __init__(
         self, capture: Capture, model: Any, mode: str, backend: str, *, single: bool, last_to_hear: bool
@@ -55,6 +58,7 @@ class Fitting:
         self._form: list[Any] = []  # Of its steps: their digest, and the names in their logs.
         self._awaits_batch = False  # It has begun a step that Keras has not.
         self._stamps: list[tuple[int, int, int]] = []
+        self._saves: list[tuple[int, int]] = []  # Between two epochs. They are of the next step.
         self._epoch_ended = 0
         self._mean = 0.0, 0.0  # The total and count of Keras's running loss, where no notes come.
         self._running = False
@@ -195,6 +199,15 @@ class Fitting:
     def data_ends(self) -> None:
         pass
 
+    def inferred(self, start: int, end: int, size: int | None) -> None:
+        pass
+
+    def saved(self, start: int, end: int) -> None:
+        if self._driver.step is not None:
+            self._driver.step.stamp(CHECKPOINT, start, end)
+        elif self.mode == TRAIN:
+            self._saves.append((start, end))
+
     def _begin(self) -> None:
         if self._sheet is not None:
             if self._epoch_ended:
@@ -221,6 +234,7 @@ class Fitting:
             for stamp in self._stamps:
                 step.stamp(*stamp)
             self._stamps.clear()
+        self._sheet.take_checkpoints(self._saves)
         if step.due:
             self._capture.weights(step, self.model.weights)
 
@@ -263,11 +277,12 @@ class Fitting:
             self._capture.read(step, ((name, each, Keys.OUTPUTS) for name, each in named))
 
     def _own_loss(self, reported: float | None) -> float | None:
-        """For a step that gave no notes. What Keras reports is the epoch's mean, if its tracker is in use."""
-        tracker = private.loss_tracker(self.model)
-        if reported is None or tracker is None or self._single:
+        """For a step that gave no notes. What Keras reports is the epoch's mean, if a tracker is in use."""
+        if reported is None or self._single:
             return reported
         private.take_back_state(self.model)
+        if (tracker := _tracker_of(self.model, reported)) is None:
+            return reported
         before, count = self._mean, float(arrays.readable(tracker.count))
         self._mean = float(arrays.readable(tracker.total)), count
         return (self._mean[0] - before[0]) / (count - before[1]) if count > before[1] else reported
@@ -286,6 +301,19 @@ def _restored_updates(model: Any) -> int:
     seen = arrays.readable(private.batches_seen(optimizer))
     micro_batches = getattr(optimizer, "gradient_accumulation_steps", None) or 1
     return 0 if seen is None else int(arrays.number(seen)) // micro_batches
+
+
+def _tracker_of(model: Any, reported: float) -> Any:
+    """The running mean that has this value: Keras's own, or the model's under whatever name."""
+    for metric in (private.loss_tracker(model), *model.metrics):
+        total, count = (arrays.readable(getattr(metric, name, None)) for name in ("total", "count"))
+        if (
+            getattr(total, "shape", None) == ()
+            and count
+            and math.isclose(total / count, reported, rel_tol=1e-6)
+        ):
+            return metric
+    return None
 
 
 def _file_later(sheet: Sheet, unpacker: Unpacker, scalars: Sequence[Any], logs: Mapping[str, Any]) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 import keras
 
 from otel_ml.adapters.base import Adapter, Patches, at_work
-from otel_ml.adapters.keras import notes, private
+from otel_ml.adapters.keras import hearing, private
 from otel_ml.adapters.keras.capture import Capture
-from otel_ml.adapters.keras.notes import here, safely
+from otel_ml.adapters.keras.hearing import here, safely
+from otel_ml.adapters.keras.notes import Note
 from otel_ml.adapters.keras.taps import Taps
 from otel_ml.adapters.wrapping import wrap
 from otel_ml.telemetry.stamps import DATA, now
@@ -95,15 +96,15 @@ class Functions:
         return make
 
 
-def _tracer_of(backend: str) -> notes.Tracer:
+def _tracer_of(backend: str) -> hearing.Tracer:
     if backend == "jax":
         from otel_ml.adapters.keras import on_jax
 
         return on_jax.tracer
-    return notes.tensorflow_tracer if backend == "tensorflow" else _torch_tracer
+    return hearing.tensorflow_tracer if backend == "tensorflow" else _torch_tracer
 
 
-def _torch_tracer() -> list[notes.Note] | None:
+def _torch_tracer() -> list[Note] | None:
     """Outside Keras's loops the notes are let go: any other loop on torch is the PyTorch adapter's."""
     return [] if here.listener is None else None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from otel_ml.adapters.keras.notes import Board
+from otel_ml.adapters.keras.hearing import Board
 from otel_ml.collections import CollectionKeys as Keys
 
 # By which readers find a collection's members.

@@ -13,8 +13,10 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.extend.core import get_opaque_trace_state
 
-from otel_ml.adapters.keras import notes
-from otel_ml.adapters.keras.notes import Kind, Note, Packing, Relay, safely
+from otel_ml.adapters.keras import hearing
+from otel_ml.adapters.keras.hearing import Relay, safely
+from otel_ml.adapters.keras.notes import Kind, Note
+from otel_ml.adapters.keras.packing import Packing
 from otel_ml.adapters.keras.taps import Taps
 from otel_ml.telemetry.stamps import DATA, now
 
@@ -56,7 +58,7 @@ def make_function(make: Function, model: Any, step: Function, taps: Taps, *, sco
     function = make(_tapped(step, model, taps, looped) if scores else step)
 
     def run(state: Any, iterator: Iterator[Any]) -> Any:
-        listener = notes.listener()
+        listener = hearing.listener()
         if listener is None:
             outputs, state = function(state, iterator)
             return outputs.logs if isinstance(outputs, _Parcel) else outputs, state
@@ -76,7 +78,7 @@ def make_function(make: Function, model: Any, step: Function, taps: Taps, *, sco
     return run
 
 
-def _timed(iterator: Iterator[Any], listener: notes.Listener, taps: Taps | None) -> Iterator[Any]:
+def _timed(iterator: Iterator[Any], listener: hearing.Listener, taps: Taps | None) -> Iterator[Any]:
     start = now()
     for data in iterator:
         safely(listener.stamp, DATA, start, now())

@@ -14,7 +14,8 @@ import numpy as np
 
 from otel_ml.adapters import evidence
 from otel_ml.adapters.keras import arrays, private
-from otel_ml.adapters.keras.notes import Activation, Kind, Note, Rows, Variables, here
+from otel_ml.adapters.keras.hearing import here
+from otel_ml.adapters.keras.notes import Activation, Kind, Note, Rows, Variables
 from otel_ml.telemetry.step import TRAIN
 
 _ROWS = 128

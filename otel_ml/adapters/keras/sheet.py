@@ -8,10 +8,11 @@ from typing import Any
 
 from otel_ml.adapters.evidence import charged
 from otel_ml.adapters.keras import arrays, evidence
-from otel_ml.adapters.keras.capture import LEARNING_RATE, Capture
+from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.notes import Activation, Kind, Note
 from otel_ml.collections import CollectionKeys as Keys
-from otel_ml.telemetry.step import BATCH_SIZE, LOSS, TRAIN, Step
+from otel_ml.telemetry.stamps import CHECKPOINT, PAUSE
+from otel_ml.telemetry.step import BATCH_SIZE, LEARNING_RATE, LOSS, TRAIN, Step
 
 
 class _Sum:
@@ -95,6 +96,15 @@ class Sheet:
                 self._has_summaries = True
                 if number(scalars[1]):
                     self._capture.summary(about, number(value))
+
+    def take_checkpoints(self, saves: list[tuple[int, int]]) -> None:
+        """Empties the list. The step reaches back to those before it, without the time in between."""
+        while saves:
+            (start, end), step = saves.pop(), self.step
+            step.stamp(CHECKPOINT, start, end)
+            if end < step.start:
+                step.stamp(PAUSE, end, step.start)
+            step.start = min(step.start, start)
 
     @property
     def is_ordinary(self) -> bool:

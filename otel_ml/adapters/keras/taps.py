@@ -12,9 +12,10 @@ from typing import Any
 import keras
 
 from otel_ml.adapters.base import Patches
-from otel_ml.adapters.keras import arrays, notes, private, probes
+from otel_ml.adapters.keras import arrays, hearing, private, probes
 from otel_ml.adapters.keras.capture import Capture
-from otel_ml.adapters.keras.notes import Board, Kind, Note, Rows, Tracer, Update, here, safely
+from otel_ml.adapters.keras.hearing import Board, Tracer, here, safely
+from otel_ml.adapters.keras.notes import Kind, Note, Rows, Update
 from otel_ml.adapters.wrapping import argument, wrap
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording import active
@@ -23,6 +24,7 @@ from otel_ml.telemetry.stamps import OPTIMIZER, now
 
 Original = Callable[..., Any]
 MAX_MODEL_NAMES = 10_000
+_SCORING_METRICS = ("MeanMetricWrapper", "AUC", "Precision", "Recall")  # The first is the base of most.
 
 
 class Taps:
@@ -46,6 +48,11 @@ class Taps:
         wrap(patches, keras.metrics.Mean, "update_state", self._mean_updated)
         wrap(patches, keras.losses.Loss, "__call__", self._loss_called)
         wrap(patches, keras.layers.Layer, "__call__", self._layer_called)
+        for name in ("save", "save_weights"):
+            wrap(patches, keras.Model, name, hearing.timing_checkpoint)
+        if self._backend == "tensorflow":
+            for name in _SCORING_METRICS:
+                wrap(patches, getattr(keras.metrics, name), "update_state", self._metric_updated)
         if self._backend == "jax":  # The model itself is called within `grad`, where no value can leave.
             wrap(patches, private.defining(keras.Model, "compute_metrics"), "compute_metrics", self._scored)
 
@@ -59,7 +66,7 @@ class Taps:
 
     def _offer(self, make: Callable[[bool], Any]) -> None:
         if not self._in_dynamo() and not self._only_shapes():
-            safely(notes.offer, self._tracer, make)
+            safely(hearing.offer, self._tracer, make)
 
     def _optimizer_made(self, original: Original, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
@@ -88,7 +95,7 @@ class Taps:
 
     def _around_update(self, make: Callable[[bool], list[Note]], update: Callable[[], Any]) -> Any:
         traced = safely(self._tracer)
-        hearer = notes.listener() if traced is None else None
+        hearer = hearing.listener() if traced is None else None
         made: list[Note] = []
         if traced is not None:
             traced += safely(make, True) or ()
@@ -145,6 +152,12 @@ class Taps:
             self._offer(lambda wanted: _tracked(value, weight))
         return result
 
+    def _metric_updated(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if here.listener is None and not here.tapes:
+            self._offer(lambda wanted: [Note(Kind.METRIC)])
+        return result
+
     def _loss_called(self, original: Original, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(loss, *args, **kwargs)
         if not private.is_compiled_loss(loss) and keras.ops.is_tensor(result):
@@ -156,6 +169,7 @@ class Taps:
             return original(layer, *args, **kwargs)
         depth = here.layers
         here.layers = depth + 1
+        start = now() if not depth and here.listener is None and getattr(layer, "built", False) else 0
         hidden = safely(self._hide_from_torch, args) if self._backend == "torch" else None
         try:
             result = original(layer, *args, **kwargs)
@@ -171,11 +185,20 @@ class Taps:
             self._offer(partial(self._probe, layer, inputs, result, is_model and not depth))
         if (is_model and not depth) or self._capture.anything_chosen:
             self._offer(partial(self._call, layer, inputs, result, is_model and not depth))
+        if start and is_model and not here.tapes and kwargs.get("training") is not True:
+            safely(self._inferred, start, inputs, result)
         return result
+
+    def _inferred(self, start: int, inputs: Any, outputs: Any) -> None:
+        if self._tracer() is None and not self._is_symbolic(outputs) and (hearer := hearing.listener()):
+            hearer.inferred(start, now(), _length(inputs))
+
+    def _is_symbolic(self, values: Any) -> bool:
+        return self._only_shapes() or isinstance(arrays.first_array(values), keras.KerasTensor)
 
     def _hide_from_torch(self, args: Any) -> Any:
         """A layer is a torch module there. Building a model calls it with no values, which is no step."""
-        if not (self._only_shapes() or isinstance(arrays.first_array(args), keras.KerasTensor)):
+        if not self._is_symbolic(args):
             return None
         cover = MarkedStep(self._capture.run, None)
         cover.exclusive = True

@@ -11,11 +11,10 @@ from otel_ml.adapters.mxnet import private
 from otel_ml.adapters.mxnet.backward import Backward
 from otel_ml.adapters.mxnet.context import Context
 from otel_ml.adapters.mxnet.wrapping import End
+from otel_ml.adapters.optimizers import OptimizerSettings
 from otel_ml.telemetry.stamps import now
-from otel_ml.telemetry.step import GRADIENT_PREFIX
+from otel_ml.telemetry.step import GRADIENT_PREFIX, LEARNING_RATE
 
-LEARNING_RATE = "learning_rate"
-_MAX_DESCRIBED = 8  # Optimizers whose settings become hyperparameters.
 _NO_SETTINGS = {"aggregate_num", "allow_np_array", "begin_num_update", "num_update", "rescale_grad"}
 
 
@@ -26,7 +25,7 @@ class _Update(threading.local):
 class Updates:
     def __init__(self, context: Context, backward: Backward, missing: Callable[[str, str], None]) -> None:
         self._context, self._backward, self._missing = context, backward, missing
-        self._described = 0
+        self._settings = OptimizerSettings(context.run.recorder)
         self._current = _Update()
 
     def made(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
@@ -91,22 +90,16 @@ class Updates:
             self._current.scheduled = rates[0] / factor
 
     def _describe(self, trainer: Any) -> None:
-        """Its settings become hyperparameters: `lr` for the first, `optimizer_2.lr` for the second."""
         optimizer = trainer.optimizer
         if private.parameters_of(trainer) is None:
             self._missing(f"Trainer.{private.PARAMETERS}", "parameters outside any block are not recorded")
         if optimizer.lr_scheduler is not None and not hasattr(optimizer, private.LEARNING_RATES):
             self._missing(f"Optimizer.{private.LEARNING_RATES}", "a scheduled learning rate is not recorded")
-        self._described += 1
-        if self._described > _MAX_DESCRIBED:
-            return
-        key = "optimizer" if self._described == 1 else f"optimizer_{self._described}"
-        described = {key: type(optimizer).__name__}
-        for name, value in vars(optimizer).items():
-            if name not in _NO_SETTINGS and not name.startswith("_") and _is_plain(value):
-                described[name if self._described == 1 else f"{key}.{name}"] = value
-        recorder = self._context.run.recorder
-        recorder.hyperparameters = described | recorder.hyperparameters
+        public = {name: value for name, value in vars(optimizer).items() if not name.startswith("_")}
+        settings = {
+            name: value for name, value in public.items() if name not in _NO_SETTINGS and _is_plain(value)
+        }
+        self._settings.add(type(optimizer).__name__, settings)
 
 
 def _is_plain(value: object) -> bool:

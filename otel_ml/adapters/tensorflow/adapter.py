@@ -11,9 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from otel_ml.adapters.base import Adapter, Patches, at_work
-from otel_ml.adapters.keras import notes
+from otel_ml.adapters.keras import hearing
 from otel_ml.adapters.keras.capture import Capture
-from otel_ml.adapters.keras.notes import Board, Kind, Listener, Note, Rows, safely
+from otel_ml.adapters.keras.hearing import Board, Listener, safely
+from otel_ml.adapters.keras.notes import Kind, Note, Rows
 from otel_ml.adapters.keras.private import whole
 from otel_ml.adapters.tensorflow import graphs, private
 from otel_ml.adapters.tensorflow.nesting import Nesting
@@ -53,6 +54,12 @@ class TensorFlowAdapter(Adapter):
         wrap(patches, tf.GradientTape, "__exit__", self._tape_left)
         wrap(patches, tf.GradientTape, "gradient", self._gradient)
         wrap(patches, tf.distribute.Strategy, "run", self._strategy_run)
+        for owner, name in (
+            (tf.train.Checkpoint, "save"),
+            (tf.train.Checkpoint, "write"),
+            (tf.train.CheckpointManager, "save"),
+        ):
+            wrap(patches, owner, name, _checkpoint)
         if hasattr(tf.summary, "scalar"):
             wrap(patches, tf.summary, "scalar", _summary)
 
@@ -89,25 +96,25 @@ class TensorFlowAdapter(Adapter):
 
     def _tape_entered(self, original: Original, tape: Any) -> Any:
         if tf.executing_eagerly():
-            if isinstance(loop := notes.listener(), TapeLoop):
+            if isinstance(loop := hearing.listener(), TapeLoop):
                 safely(loop.tape_opens)
             self._thread.forward_began = self._thread.forward_began or now()
         self._thread.nesting.opens(tape)
         entered = original(tape)
-        notes.here.called_a_model &= notes.here.tapes > 0
-        notes.here.tapes += 1
+        hearing.here.called_a_model &= hearing.here.tapes > 0
+        hearing.here.tapes += 1
         return entered
 
     def _tape_left(self, original: Original, tape: Any, kind: Any, error: Any, traceback: Any) -> Any:
         result = original(tape, kind, error, traceback)
         self._thread.nesting.closes(tape)
-        notes.here.tapes = max(notes.here.tapes - 1, 0)
+        hearing.here.tapes = max(hearing.here.tapes - 1, 0)
         if tf.executing_eagerly():
             safely(self._forward_ends, error)
         return result
 
     def _forward_ends(self, error: BaseException | None) -> None:
-        listener = notes.listener()
+        listener = hearing.listener()
         if isinstance(listener, TapeLoop):
             listener.tapes = max(listener.tapes - 1, 0)
             if listener.tapes:
@@ -133,7 +140,7 @@ class TensorFlowAdapter(Adapter):
             for source, gradient in zip(tf.nest.flatten(sources), tf.nest.flatten(gradients), strict=True)
             if gradient is not None and getattr(source, "trainable", False)
         ]
-        listener = notes.listener() if eager else None
+        listener = hearing.listener() if eager else None
         if not pairs:
             if isinstance(listener, TapeLoop):
                 listener.tape_was_no_training()
@@ -141,6 +148,9 @@ class TensorFlowAdapter(Adapter):
         if not eager and not self._reads_traces:
             graphs.say_unreadable()
         if listener is not None:
+            if self._thread.forward_began:  # The tape is asked before it is left.
+                listener.stamp(FORWARD, self._thread.forward_began, start)
+                self._thread.forward_began = end
             listener.stamp(BACKWARD, start, end)
         about = tuple(weakref.ref(variable) for variable, _ in pairs)
         tensors = [Rows(g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g for _, g in pairs]
@@ -150,10 +160,10 @@ class TensorFlowAdapter(Adapter):
             self._thread.nesting.differentiated(tape, note)
             return [note]
 
-        notes.offer(notes.tensorflow_tracer, make)
+        hearing.offer(hearing.tensorflow_tracer, make)
 
     def _strategy_run(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        listener = notes.listener() if tf.executing_eagerly() and self._replicas is None else None
+        listener = hearing.listener() if tf.executing_eagerly() and self._replicas is None else None
         if listener is None or args[0].num_replicas_in_sync < 2:
             return original(*args, **kwargs)
         replicas = self._replicas = Replicas(listener)
@@ -175,6 +185,12 @@ def _total(targets: Sequence[Any]) -> Any:
     return tf.add_n([tf.reduce_sum(tf.cast(tf.stop_gradient(each), tf.float32)) for each in targets])
 
 
+def _checkpoint(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    if not tf.executing_eagerly():
+        return original(*args, **kwargs)
+    return hearing.timing_checkpoint(original, *args, **kwargs)
+
+
 def _summary(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     written = original(*args, **kwargs)
     name, value = argument(args, kwargs, 0, "name"), argument(args, kwargs, 1, "data")
@@ -185,12 +201,14 @@ def _summary(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _offer_summary(name: str, value: Any, written: Any) -> None:
-    if tf.executing_eagerly() and notes.here.listener is not None:  # Such as TensorBoard's, from a callback.
+    if (
+        tf.executing_eagerly() and hearing.here.listener is not None
+    ):  # Such as TensorBoard's, from a callback.
         if bool(written) and (adapter := at_work.get("tensorflow")) is not None:
             Capture.of(adapter.run).summary(name, float(tf.reshape(tf.cast(value, tf.float64), ())))
     else:
-        notes.offer(
-            notes.tensorflow_tracer,
+        hearing.offer(
+            hearing.tensorflow_tracer,
             lambda _: [Note(Kind.SUMMARY, name, [tf.reshape(tf.cast(value, tf.float64), ()), written])],
         )
 

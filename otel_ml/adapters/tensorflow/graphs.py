@@ -17,8 +17,10 @@ import tensorflow as tf
 from otel_ml._cost import measured
 from otel_ml._faults import warn_once
 from otel_ml.adapters.base import Patches
-from otel_ml.adapters.keras import notes
-from otel_ml.adapters.keras.notes import PROBES, Board, Kind, Listener, Note, Packing, Postpone, Relay, safely
+from otel_ml.adapters.keras import hearing
+from otel_ml.adapters.keras.hearing import Board, Listener, Postpone, Relay, safely
+from otel_ml.adapters.keras.notes import PROBES, Kind, Note
+from otel_ml.adapters.keras.packing import Packing
 from otel_ml.adapters.tensorflow import lean, private
 from otel_ml.adapters.tensorflow.retraces import Retraces
 from otel_ml.adapters.wrapping import wrap
@@ -26,7 +28,7 @@ from otel_ml.telemetry.stamps import DATA, now
 
 Original = Callable[..., Any]
 _TRACE = "_otel_ml_trace"
-_ONLY_INFERENCE = {Kind.MODEL, Kind.TENSOR}
+_ONLY_INFERENCE = {Kind.MODEL, Kind.TENSOR, Kind.METRIC}
 _WORTH_A_CALLBACK = {Kind.BATCH, Kind.BACKWARD, Kind.UPDATE, Kind.SUMMARY}
 
 
@@ -53,9 +55,8 @@ class _Here(threading.local):
     within_call = False  # Such a trace is under way.
     outputs: Sequence[Any] | None = None
     fetching = False
-    traced: Callable[[Any], None] | None = (
-        None  # To be told of the function, once the call that traced it ends.
-    )
+    # To be told of the function, once the call that traced it ends.
+    traced: Callable[[Any], None] | None = None
 
 
 _here = _Here()
@@ -161,12 +162,12 @@ def _vectorize(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _finish(graph: Any, trace: _Trace, called: bool) -> None:
-    taken, trace.notes = trace.notes, []
+    taken, trace.notes = _without_terms(trace.notes), []
     if not any(note.kind in _WORTH_A_CALLBACK for note in taken):
         taken = [note for note in taken if note.kind not in PROBES]
     trace.expected += [Note(note.kind, note.about) for note in taken]
     # Whoever asks for a concrete function may look at its outputs, and a model's may be exported.
-    serves = all(note.kind in _ONLY_INFERENCE for note in taken) and notes.here.listener is None
+    serves = all(note.kind in _ONLY_INFERENCE for note in taken) and hearing.here.listener is None
     trace.sealed = not (called or trace.relays) and any(note.kind is Kind.BACKWARD for note in taken)
     if called and not serves:
         trace.packing, trace.first_output = Packing(taken, tf.is_symbolic_tensor), len(graph.outputs)
@@ -174,6 +175,12 @@ def _finish(graph: Any, trace: _Trace, called: bool) -> None:
             trace.scalars = slice(trace.first_output, trace.first_output + trace.packing.scalar_count)
         with graph.as_default():
             trace.further = [_as_output(each) for each in trace.packing.take_values()]
+
+
+def _without_terms(notes: list[Note]) -> list[Note]:
+    """A loss that is known whole needs none. To read them can change how TensorFlow rounds their sum."""
+    is_whole = any(note.kind in (Kind.BACKWARD, Kind.TRACKED) for note in notes)
+    return [note for note in notes if not (is_whole and note.kind is Kind.CRITERION)]
 
 
 def _concrete(original: Original) -> Original:
@@ -217,7 +224,7 @@ def _relay(graph: Any, trace: _Trace) -> None:
     worthwhile = any(note.kind in _WORTH_A_CALLBACK for note in trace.notes)
     if not worthwhile or private.is_in_xla(graph):
         return
-    packing = Packing(trace.notes, tf.is_symbolic_tensor)
+    packing = Packing(_without_terms(trace.notes), tf.is_symbolic_tensor)
     loops = private.is_in_loop(graph) or not private.is_control_flow(graph)
     values, relay = packing.take_values(), Relay(packing, ends_turn=loops)
     trace.relays, trace.loops = True, trace.loops or loops
@@ -238,7 +245,7 @@ def _run(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any
     if trace is None or not trace.expected:
         return original(function, *args, **kwargs)
     eager = tf.executing_eagerly()
-    listener = notes.listener() if eager else None
+    listener = hearing.listener() if eager else None
     postpone = None
     if listener is not None:
         if trace.scalars is not None and trace.packing is not None:
@@ -253,7 +260,7 @@ def _run(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any
             result, values = shortcut(*args, **kwargs)
             postpone(shortcut.digest, values)
             return result
-    before = _here.outputs, Relay.listener
+    before, start = (_here.outputs, Relay.listener), now()
     _here.outputs = ()
     if trace.relays and eager:
         Relay.listener = listener
@@ -270,9 +277,22 @@ def _run(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any
             Relay.listener = before[1]
     if listener is not None:
         safely(_tell, listener, trace, outputs, postpone)
+        if hearing.here.listener is None and _only_infers(trace):
+            safely(lambda: listener.inferred(start, now(), _batch_size(args[0] if args else ())))
     elif not eager and not is_left_alone():
         safely(_nest, trace, outputs)
     return result
+
+
+def _only_infers(trace: _Trace) -> bool:
+    return not trace.relays and all(
+        note.kind in _ONLY_INFERENCE or note.kind is Kind.CRITERION for note in trace.expected
+    )
+
+
+def _batch_size(inputs: Sequence[Any]) -> int | None:
+    """The length of a call's first argument that is no scalar."""
+    return next((each.shape[0] for each in inputs if each.shape.rank), None)
 
 
 def _shortcut(trace: _Trace, function: Any) -> lean.Lean | None:
@@ -313,7 +333,7 @@ def _nest(inner: _Trace, outputs: Sequence[Any]) -> None:
 
 
 def _fetch(original: Original, iterator: Any) -> Any:
-    if _here.fetching or not tf.executing_eagerly() or (listener := notes.listener()) is None:
+    if _here.fetching or not tf.executing_eagerly() or (listener := hearing.listener()) is None:
         return original(iterator)
     _here.fetching, start = True, now()
     try:

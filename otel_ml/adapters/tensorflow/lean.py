@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from otel_ml.adapters.keras.digest import Digest, digest
-from otel_ml.adapters.keras.notes import Packing
+from otel_ml.adapters.keras.packing import Packing
 from otel_ml.adapters.tensorflow import private
 
 # TensorFlow optimises it on its first call, which takes as long as some 400 steps then save. For a small

@@ -6,7 +6,9 @@ import threading
 from collections.abc import Sequence
 
 from otel_ml.adapters.keras.contexts import SharedContext
-from otel_ml.adapters.keras.notes import Listener, Note, Packing
+from otel_ml.adapters.keras.hearing import Listener
+from otel_ml.adapters.keras.notes import Note
+from otel_ml.adapters.keras.packing import Packing
 
 
 class Replicas:
@@ -38,6 +40,12 @@ class Replicas:
         pass  # The replicas' phases overlap.
 
     def data_ends(self) -> None:
+        pass
+
+    def inferred(self, start: int, end: int, size: int | None) -> None:
+        pass
+
+    def saved(self, start: int, end: int) -> None:
         pass
 
     def hand_over(self) -> None:

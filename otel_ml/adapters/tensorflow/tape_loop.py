@@ -13,8 +13,12 @@ from otel_ml.adapters.driving import Driver
 from otel_ml.adapters.keras import arrays
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.contexts import Runner, SharedContext, in_own_context
-from otel_ml.adapters.keras.notes import Board, Kind, Note, Packing, Variables
+from otel_ml.adapters.keras.hearing import Board
+from otel_ml.adapters.keras.notes import Kind, Note, Variables
+from otel_ml.adapters.keras.packing import Packing
 from otel_ml.adapters.keras.sheet import Sheet
+from otel_ml.adapters.tensorflow.inference import Inference
+from otel_ml.adapters.tensorflow.turns import Turns
 from otel_ml.recording.run import MarkedStep
 from otel_ml.telemetry.stamps import DATA, PAUSE, now
 from otel_ml.telemetry.step import EVAL, TRAIN
@@ -34,12 +38,14 @@ class TapeLoop:
         self._in_context: Runner = in_own_context
         self._sheet: Sheet | None = None
         self._pending: list[Note] = []
+        self._called: Sequence[Note] = ()  # Those of the last model call outside a tape.
         self._stamps: list[tuple[int, int, int]] = []
         self._updated_at = 0  # If the open step has had an update, and waits for another optimizer's.
         self._last: MarkedStep | None = None  # While the loop goes on without a break.
         self._paused_at = 0  # If the last step waited in vain for another optimizer: since when.
         self._trained = False
-        self._closers: weakref.WeakSet[Any] = weakref.WeakSet()  # Optimizers that no other follows in a step.
+        self._turns, self._inference = Turns(), Inference(capture, self._stamp)
+        self._saves: list[tuple[int, int]] = []  # Checkpoints, which are of the next train step.
         self._driven: dict[int, tuple[weakref.ref[Any], bool]] = {}  # Whether an optimizer moves a variable.
         self._probe: tuple[list[Any], list[int]] | None = None  # Some for which that is not known yet.
         self._variables: Sequence[weakref.ref[Any]] = ()  # Those that are being trained.
@@ -65,6 +71,7 @@ class TapeLoop:
         if self._updated_at:
             self._end_at_update()
         self._end(counts=False)
+        self._inference.flush()
         self._pending.clear()
         self._stamps.clear()
         self._last = None
@@ -80,14 +87,13 @@ class TapeLoop:
         training = [note for note in notes if note.kind in _TRAINING]
         if not training:
             if self._is_evaluation(notes) and notes[0].kind is not Kind.CRITERION:
+                self._inference.flush()
                 self._begin_evaluation()
             return
         self._settle_probe()
-        if self._updated_at and self._sheet is not None:
-            acted = self._sheet.optimizers
-            if any(note.kind is Kind.UPDATE and note.about.optimizer() in acted for note in training):
-                self._closers.add(acted[-1])
-                self._end_at_update()
+        waiting = self._sheet if self._updated_at else None
+        if waiting is not None and self._turns.is_next_step(waiting.optimizers, [*self._pending, *notes]):
+            self._end_at_update()
         if any(note.kind is Kind.MODEL for note in notes) and not self._has(Kind.BACKWARD):
             self._pending.clear()  # Models that were called outside this function.
         if looped and self._sheet is None:
@@ -104,7 +110,10 @@ class TapeLoop:
             self._probe = smallest, _fingerprint(smallest)
 
     def take(self, notes: Sequence[Note], more: bool = False) -> None:
-        kinds = {note.kind for note in notes}
+        kinds, self._called = {note.kind for note in notes}, ()
+        if kinds == {Kind.METRIC}:
+            self._inference.scored(notes)
+            return
         if Kind.SUMMARY in kinds and self._sheet is None:
             for note in notes:
                 if note.kind is Kind.SUMMARY and note.scalars and arrays.number(note.scalars[1]):
@@ -117,6 +126,8 @@ class TapeLoop:
             self._forget_tensors()
         self._pending += notes
         del self._pending[:-MAX_PENDING]
+        if not kinds.isdisjoint(_TRAINING):
+            self._inference.training_follows(_batch_sizes(self._pending))
         if more:
             return
         if self._looped:  # The step that was begun for one more turn had none.
@@ -127,10 +138,29 @@ class TapeLoop:
         elif Kind.BACKWARD in kinds:
             self._backward_done()
         elif Kind.CRITERION in kinds and self._is_evaluation(self._pending):
+            self._inference.give_up_latest()
             self._begin_evaluation()
             self._finish()
         elif Kind.MODEL in kinds and not self.tapes:
             self._model_called()
+            self._called = notes
+        elif Kind.CRITERION in kinds and not self.tapes:
+            self._inference.scored(notes)
+
+    def inferred(self, start: int, end: int, size: int | None) -> None:
+        called, self._called = self._called, ()
+        step = self._run.current()
+        is_free = step is None or (self._driver is not None and step is self._driver.step)
+        if called and is_free and not self._has(Kind.BACKWARD):
+            layers = [note for note in self._pending if note.kind is Kind.TENSOR]
+            self._inference.called([*layers, *called], start, end, size)
+            if any(note.kind in (Kind.METRIC, Kind.CRITERION) for note in called):
+                self._inference.scored(called)
+
+    def saved(self, start: int, end: int) -> None:
+        if self._trained or self._updated_at:
+            self._saves.append((start, end))
+            del self._saves[:-MAX_PENDING]
 
     def postponer(self, packing: Packing) -> None:
         return None  # The notes say where its steps end.
@@ -160,14 +190,16 @@ class TapeLoop:
         self._last = None
 
     def stamp(self, code: int, start: int, end: int) -> None:
-        if code == DATA and not self._trained:
-            self._stamps.clear()  # Until there is training, only the last batch can be of a step.
-        self._stamps.append((code, start, end))
-        del self._stamps[:-MAX_PENDING]
+        if code == DATA:
+            self._inference.fetched(start, end)
+            if not self._trained:
+                self._stamps.clear()  # Until there is training, only the last batch can be of a step.
+        self._stamp(code, start, end)
 
     def data_ends(self) -> None:
         if self._updated_at and not self._has(Kind.BACKWARD):
             self._end_at_update()
+        self._inference.flush()
         if self._sheet is None:
             self._last = None
             self._stamps.clear()
@@ -201,22 +233,19 @@ class TapeLoop:
             self._finish()
         elif not self._has(Kind.BACKWARD):
             calls = [index for index, note in enumerate(self._pending) if note.kind is Kind.MODEL]
-            del self._pending[
-                : calls[-2] + 1 if len(calls) > 1 else 0
-            ]  # Only the last call may yet be scored.
+            if len(calls) > 1:  # Only the last call may yet be scored.
+                del self._pending[: calls[-2] + 1]
 
     def _updated(self) -> None:
         updates = [note for note in self._pending if note.kind is Kind.UPDATE]
         for note in updates:
             if note.variables and not self._is_driven(note.variables):
                 self._driven.update({id(each()): (each, True) for each in note.variables})
-        self._probe = None
+        self._probe, notes = None, self._pending
         self._flush()
         if (sheet := self._sheet) is None or not (sheet.complete or self._is_marked):
             return
-        alone = len(Board.optimizers) <= len(sheet.optimizers)
-        latest = updates[-1].about.optimizer()  # A concrete function can outlive it.
-        if alone or self._is_marked or latest is None or latest in self._closers:
+        if self._is_marked or self._turns.is_complete(sheet.optimizers, notes):
             self._finish()
         else:
             self._updated_at = now()
@@ -285,6 +314,10 @@ class TapeLoop:
             return
         self._sheet = Sheet(self._capture, step)
 
+    def _stamp(self, code: int, start: int, end: int) -> None:
+        self._stamps.append((code, start, end))
+        del self._stamps[:-MAX_PENDING]
+
     def _read_weights(self) -> None:
         if self._sheet is not None and self._sheet.step.due:
             self._capture.weights(self._sheet.step, [each() for each in self._variables])
@@ -296,6 +329,8 @@ class TapeLoop:
             for code, start, end in stamps:
                 if start >= sheet.step.start:
                     sheet.step.stamp(code, start, end)
+            if self._saves and pending and sheet.step.mode == TRAIN:
+                sheet.take_checkpoints(self._saves)
 
     def _finish(self) -> None:
         self._flush()
@@ -322,6 +357,11 @@ class TapeLoop:
             self._in_context(driver.end, error, counts=counts)
             self._in_context(driver.close)
         self._in_context = in_own_context
+
+
+def _batch_sizes(notes: Sequence[Note]) -> set[float]:
+    sizes = (note.scalars[0] for note in notes if note.kind is Kind.MODEL and note.scalars)
+    return {arrays.number(size) for size in sizes if size is not None}
 
 
 def _scales(optimizer: Any) -> bool:

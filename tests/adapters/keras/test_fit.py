@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import otel_ml
+from otel_ml.testing import capture
 from tests.adapters.keras.models import (
     BACKEND,
     BIAS,
@@ -215,3 +216,21 @@ def test_watch_names_a_model(record):
         fit(model)
     assert KERNEL.replace("hidden", "critic_hidden") in recorded.run.summary_names()
     assert KERNEL not in recorded.run.summary_names()
+
+
+@pytest.mark.parametrize(("often", "steps"), [("epoch", [15]), (13, [12, 25])])
+def test_a_checkpoint_is_a_phase_and_the_rest_of_an_epochs_end_is_not(tmp_path, often, steps):
+    class Slow(keras.Sequential):
+        def save_own_variables(self, store):
+            captured.advance(2)
+
+    saving = keras.callbacks.ModelCheckpoint(
+        tmp_path / "m.weights.h5", save_weights_only=True, save_freq=often
+    )
+    idling = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, **__: captured.advance(60))
+    with capture() as captured:
+        fit(net(kind=Slow), 60, epochs=2, callbacks=[saving, idling])
+    lasting = {
+        each["step"]: (each["duration"], each["phases"].get("checkpoint")) for each in captured.steps()
+    }
+    assert lasting == dict.fromkeys(range(30), (0, None)) | dict.fromkeys(steps, (2, 2))

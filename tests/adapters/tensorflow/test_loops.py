@@ -172,6 +172,84 @@ def test_a_wait_for_data_is_the_next_steps(model, company):
     assert [step["duration"] for step in captured.steps()[1:]] == [1, 1]
 
 
+@both_ways
+def test_a_model_that_only_serves_has_a_step_for_each_call(record, model, compiled):
+    serve, x = compiled(lambda x: model(x)), tf.constant(data(12)[0])
+    with record(collections=["weights", "outputs"]) as recorded:
+        for size in (4, 2, 4):
+            with otel_ml.component("request"):
+                serve(x[:size])
+    assert (recorded.counts, recorded.values("batch_size", "predict")) == ({"predict": 3}, [4, 2, 4])
+    np.testing.assert_array_equal(recorded.run.tensor(KERNEL).value(0, "predict"), model.get_weights()[0])
+    requests = {span["spanId"] for span in recorded.spans if span["name"] == "request"}
+    assert {span["parentSpanId"] for span in recorded.spans if span["name"] == "predict step"} == requests
+
+
+def test_building_and_preparing_data_are_no_prediction(record):
+    unbuilt, rescale = (
+        keras.Sequential(layers()),
+        keras.Sequential([keras.Input((4,)), keras.layers.Rescaling(2)]),
+    )
+    with record() as recorded:
+        unbuilt(rescale(data(4)[0]))
+        unbuilt(keras.Input((4,)))
+        unbuilt(data(4)[0], training=True)
+    assert not recorded.folder.exists()
+
+
+def test_two_models_on_one_batch_make_one_step_with_its_loss(record, model):
+    decoder = keras.Sequential([keras.Input(model.output_shape[1:]), keras.layers.Dense(4)])
+    with record() as recorded:
+        scores = [float(keras.losses.MeanSquaredError()(x, decoder(model(x)))) for x, _ in batches()]
+    assert (recorded.counts, recorded.values("loss", "eval")) == ({"eval": 3}, scores)
+
+
+@both_ways
+@pytest.mark.parametrize("acts", [3, 20])
+def test_acting_is_not_charged_to_training_but_a_target_is(model, compiled, company, acts):
+    class Slow(keras.layers.Dense):
+        def call(self, x):
+            captured.advance(1)
+            return super().call(x)
+
+    slow, (x, y) = keras.Sequential([keras.Input((4,)), Slow(1)]), data(4)
+    with capture() as captured:
+        step = compiled(stepper(model))
+        step(x, y)
+        for _ in range(3):
+            for _ in range(acts):
+                slow(x[:1])
+            slow(x)
+            step(x, y)
+    assert [each["duration"] for each in captured.steps("predict")] == [1] * 3 * acts
+    assert [each["duration"] for each in captured.steps()] == [0, 1, 1, 1]
+
+
+@both_ways
+def test_an_optimizer_that_takes_over_the_same_weights_shares_no_step(record, model, compiled):
+    with record() as recorded:
+        first, second = compiled(stepper(model)), compiled(stepper(model))
+        losses = [float(step(x, y)) for step in (first, second) for x, y in batches()]
+    assert recorded.values("loss") == losses
+
+
+def test_a_checkpoint_between_epochs_is_a_phase_of_the_next_step(model, company, tmp_path):
+    class Slow(tf.train.Checkpoint):
+        def _write(self, *args, **kwargs):
+            captured.advance(2)
+            return super()._write(*args, **kwargs)
+
+    with capture() as captured:
+        step = stepper(model)
+        for _ in range(2):
+            for x, y in batches(8):
+                step(x, y)
+            Slow(model=model).save(str(tmp_path / "model"))
+            captured.advance(60)
+    assert [each["phases"].get("checkpoint") for each in captured.steps()] == [None, None, 2, None]
+    assert [each["duration"] for each in captured.steps()] == [0, 0, 2, 0]
+
+
 def test_gradients_of_inputs_are_no_training(record, model):
     x = tf.constant(data(4)[0])
     with record() as recorded:
