@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,26 +9,27 @@ from typing import Any
 import jax
 
 from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.jax import private
 from otel_ml.adapters.xplane import XPlaneProfiler
 
 
 class Profiler(XPlaneProfiler):
     def __init__(self, adapter: Adapter) -> None:
         super().__init__()
-        private = getattr(sys.modules.get("jax._src.profiler"), "_profile_state", None)
-        if not hasattr(private, "profile_session"):
+        state = private.profiler_state()
+        if not hasattr(state, "profile_session"):
             adapter.missing("_profile_state", "its profiles get no step markers")
-        self.running = partial(getattr, private, "profile_session", None)
+        self.running = partial(getattr, state, "profile_session", None)
 
     def has_computed(self) -> bool:
         """Many JAX programs import TensorFlow too, for their data."""
-        return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+        return private.has_computed()
 
     def trace(self, name: str, **metadata: int) -> Any:
         return jax.profiler.TraceAnnotation(name, **metadata)
 
     def starters(self) -> list[tuple[object, str]]:
-        return [(jax.profiler, "start_trace"), (sys.modules.get("jax._src.profiler"), "start_trace")]
+        return [(jax.profiler, "start_trace"), (private.profiler_module(), "start_trace")]
 
     def start(self, folder: Path) -> None:
         jax.profiler.start_trace(str(folder))
