@@ -121,6 +121,8 @@ class Forward:
         look: Look = ()
         if work.models is not calls:  # Its first call in this pass.
             if len(work.models) == 1:
+                if not (work.stamps or context.habits.expects_training):
+                    work.start = now()  # A request is not charged for our filing of the one before.
                 context.nesting.batch = glimpse(args, kwargs)
                 work.labelled = work.parts > (len(args) + len(kwargs) or 1)
                 if root.embeds:

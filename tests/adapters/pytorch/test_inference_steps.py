@@ -179,3 +179,20 @@ def test_what_never_runs_a_model_records_nothing(record, tmp_path):
         nn.Linear(2, 2, device="meta")(torch.ones(2, 2, device="meta")).sum().backward()
         torch.save(torch.ones(2), tmp_path / "cache.pt")
     assert not recorded.folder.exists()
+
+
+def test_a_request_is_not_charged_for_the_filing_of_the_one_before(tmp_path):
+    from tests.recorded import python
+
+    script = """
+        import torch
+        from otel_ml.recording.recorder import Recorder
+        from otel_ml.testing import capture
+        model, finish = torch.nn.Linear(2, 2), Recorder.finish
+        with capture() as captured, torch.no_grad():
+            Recorder.finish = lambda *arguments: (captured.advance(1), finish(*arguments))
+            for _ in range(3):
+                model(torch.ones(1, 2))
+        print([step["duration"] for step in captured.steps("predict")])
+    """
+    assert python(script, tmp_path).stdout == "[0.0, 0.0, 0.0]\n"
