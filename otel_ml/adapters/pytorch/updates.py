@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from otel_ml.adapters.optimizers import OptimizerSettings
 from otel_ml.adapters.pytorch.backward import Backward, settled_earlier
 from otel_ml.adapters.pytorch.context import Context
 from otel_ml.adapters.pytorch.models import Named
@@ -17,7 +18,6 @@ from otel_ml.recording.passes import Pass, Updater
 from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import GRADIENT_PREFIX, LEARNING_RATE, Step
 
-_MAX_DESCRIBED = 8  # Optimizers whose settings become hyperparameters.
 _SWITCHES = {"foreach", "fused", "capturable", "differentiable", "params", "param_names", "initial_lr"}
 
 
@@ -27,7 +27,7 @@ class Updates:
     ) -> None:
         self._context, self._backward, self._wrap_step = context, backward, wrap_step
         self._steadying = steadying
-        self._described = 0
+        self._settings = OptimizerSettings(context.run.recorder)
         self._hooked: dict[int, End] = {}
 
     def made(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> End | None:
@@ -145,18 +145,10 @@ class Updates:
         return updater
 
     def _describe(self, optimizer: Any) -> None:
-        """Its settings become hyperparameters: `lr` for the first, `optimizer_2.lr` for the second."""
-        self._described += 1
-        if self._described > _MAX_DESCRIBED or not optimizer.param_groups:
-            return
-        key = "optimizer" if self._described == 1 else f"optimizer_{self._described}"
-        group = optimizer.param_groups[0]
-        described = {key: type(optimizer).__name__}
-        for name, value in {**group, "lr": group.get("initial_lr", group.get("lr"))}.items():
-            if name not in _SWITCHES and _is_plain(value):
-                described[name if self._described == 1 else f"{key}.{name}"] = value
-        recorder = self._context.run.recorder
-        recorder.hyperparameters = described | recorder.hyperparameters
+        for group in optimizer.param_groups[:1]:
+            settings = {**group, "lr": group.get("initial_lr", group.get("lr"))}
+            plain = {key: each for key, each in settings.items() if key not in _SWITCHES and _is_plain(each)}
+            self._settings.add(type(optimizer).__name__, plain)
 
     def read_learning_rate(self, work: Pass, optimizer: Any) -> None:
         rate: Any = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
