@@ -7,8 +7,9 @@ from typing import Any
 
 
 def has_computed() -> bool:
-    """Whether the program has used JAX, and not only imported it."""
-    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
+    """Whether the program has used JAX, and not only imported it. At exit, its backends are gone already."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bool(getattr(bridge, "_backends", None) or getattr(bridge, "_plugins_registered", False))
 
 
 def profiler_module() -> Any:
