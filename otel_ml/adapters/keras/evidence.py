@@ -21,12 +21,14 @@ def is_due(step: Step) -> bool:
 
 
 class Trainings:
-    """Where another begins, the loss is expected to leap."""
+    """Where another begins, the loss is expected to leap. Where two are at odds, it need not fall."""
 
     def __init__(self) -> None:
         self._models: weakref.WeakSet[Any] = weakref.WeakSet()
         self._last: weakref.ref[Any] | None = None  # The optimizer.
         self._shared = False
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()  # All that have acted.
+        self._followers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def begins(self, step: Step, model: Any, *, single: bool) -> None:
         """A `single` batch of a model that has had one before is its turn, as in a GAN."""
@@ -35,7 +37,23 @@ class Trainings:
             self._shared = single and known
             step.note(TRAINING, **{"shared": True} if self._shared else {"resumed": known})
         self._models.add(model)
+        self._optimizers.add(optimizer)
         self._last = weakref.ref(optimizer)
+
+    def tape_step(self, step: Step, optimizer: Any, *, resumed: bool) -> None:
+        """In a loop of the program's own, a training begins with an optimizer that is new."""
+        if optimizer not in self._optimizers:
+            if self._last is not None:
+                step.note(TRAINING, resumed=resumed)
+            self._optimizers.add(optimizer)
+            self._last = weakref.ref(optimizer)
+
+    def takes_its_turn(self, step: Step, optimizer: Any) -> None:
+        """It followed another within the step, with a loss of its own."""
+        if optimizer not in self._followers:
+            self._followers.add(optimizer)
+            self._optimizers.add(optimizer)
+            step.note(TRAINING, shared=True)
 
 
 class Origins:

@@ -116,6 +116,7 @@ class Fitting:
             self._drop()
         self._stamps.clear()
         self._driver.pause()
+        self._capture.run.settle_loop()  # PyTorch's adapter has seen the loader run out.
 
     def close(self, error: BaseException | None = None) -> None:
         try:

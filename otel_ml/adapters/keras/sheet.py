@@ -141,6 +141,8 @@ class Sheet:
                 self._capture.optimizer_state(step, optimizer)
         if step.mode == TRAIN:
             self._capture.origins.examine(step, loss, self._sums, self.optimizers)
+            if len(self.optimizers) > 1 and len(self._targets) > 1:
+                self._capture.trainings.takes_its_turn(step, self.optimizers[-1])
         if step.due and evidence.is_due(step):
             with charged(self._capture.run.recorder):
                 evidence.note_units(step, self._activations)

@@ -238,12 +238,18 @@ class TapeLoop:
 
     def _updated(self) -> None:
         updates = [note for note in self._pending if note.kind is Kind.UPDATE]
+        resumed = True  # These variables have been trained before.
         for note in updates:
             if note.variables and not self._is_driven(note.variables):
+                resumed = False
                 self._driven.update({id(each()): (each, True) for each in note.variables})
         self._probe, notes = None, self._pending
         self._flush()
-        if (sheet := self._sheet) is None or not (sheet.complete or self._is_marked):
+        if (sheet := self._sheet) is None:
+            return
+        if sheet.optimizers:
+            self._capture.trainings.tape_step(sheet.step, sheet.optimizers[0], resumed=resumed)
+        if not (sheet.complete or self._is_marked):
             return
         if self._is_marked or self._turns.is_complete(sheet.optimizers, notes):
             self._finish()

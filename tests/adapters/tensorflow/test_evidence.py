@@ -56,3 +56,35 @@ def test_each_retrace_is_noted_on_its_step(record):
         (4, "train_step", 3),
     ]
     assert 0 < notes[0].data["seconds"] <= recorded.durations()[2] + 1
+
+
+def trainings(recorded):
+    return [(each.step, each.data) for each in recorded.run.notes("training")]
+
+
+@pytest.mark.parametrize("wrap", [tf.function, lambda function: function])
+def test_another_models_training_is_told_apart(record, wrap):
+    with record() as recorded:
+        for _ in range(2):
+            step = wrap(stepper())
+            for _ in range(3):
+                step(*data(8))
+    assert trainings(recorded) == [(3, {"resumed": False})]
+
+
+def test_losses_that_are_at_odds_need_not_fall(record):
+    first, second = tf.Variable(1.0), tf.Variable(1.0)
+    optimizers = keras.optimizers.SGD(0.01), keras.optimizers.SGD(0.01)
+
+    @tf.function
+    def step():
+        for optimizer, variable, sign in zip(optimizers, (first, second), (1, -1), strict=True):
+            with tf.GradientTape() as tape:
+                loss = 1 + sign * first * second
+            optimizer.apply([tape.gradient(loss, variable)], [variable])
+
+    with record() as recorded:
+        for _ in range(700):
+            step()
+    assert trainings(recorded) == [(0, {"shared": True})]
+    assert "loss_not_decreasing" not in {each.rule for each in check(recorded.run).findings}
