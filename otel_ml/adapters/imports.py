@@ -78,7 +78,7 @@ def _when_finished(spec: Any, finished: Callable[[], None]) -> None:
     if not getattr(spec, "_initializing", False):
         finished()
         return
-    kind = type(spec)
+    kind: Any = type(spec)
 
     def set_attribute(self: Any, name: str, value: object) -> None:
         ends = name == "_initializing" and not value

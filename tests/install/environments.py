@@ -1,11 +1,12 @@
 """A new Python environment, used from outside the checkout as a user's shell would."""
 
+import fcntl
 import json
 import os
 import subprocess
 from pathlib import Path
 
-from requirements.install import obtain_python
+from requirements.install import CACHE, obtain_python
 
 NO_COMPILER = {"CC": "no-such-compiler"}
 AWKWARD = "my wörk 実験"  # In the name of every folder that is installed from, into, or worked in.
@@ -20,7 +21,7 @@ class Environment:
         self.variables = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
         self.search_first(self.prefix / "bin")
         self.work.mkdir(parents=True)
-        self.run(obtain_python(version), "-m", "venv", *venv_options, self.prefix)
+        self.run(_python(version), "-m", "venv", *venv_options, self.prefix)
 
     def search_first(self, folder):
         self.variables["PATH"] = os.pathsep.join((str(folder), self.variables["PATH"]))
@@ -53,3 +54,11 @@ class Environment:
 
     def write(self, name, text):
         (self.work / name).write_text(text, encoding="utf-8")
+
+
+def _python(version):
+    """Two test processes must not install a missing one at once."""
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with open(CACHE / "python.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return obtain_python(version)

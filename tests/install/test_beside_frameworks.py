@@ -85,4 +85,6 @@ def test_beside_a_tensorflow_that_caps_protobuf(new_environment, wheel, receiver
     (complaint,) = environment.json("doctor")["broken_pins"]
     assert "needs protobuf<5" in complaint
     environment.run("sh", "-c", complaint.partition("Try: ")[2])
-    environment.pip("check")
+    assert environment.json("doctor")["broken_pins"] == []
+    receiver.metrics.clear()
+    assert_it_is_recorded(environment, OLD_TENSORFLOW, receiver)
