@@ -6,30 +6,91 @@ import functools
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
-import numpy as np
-import numpy.typing as npt
 from opentelemetry import metrics, trace
 
 from otel_ml._faults import contain
 from otel_ml._version import __version__
-from otel_ml.telemetry import names, private, private_histograms
-from otel_ml.telemetry.aggregation import NO_EXAMPLES, Examples
-from otel_ml.telemetry.instruments import DURATION_BOUNDS, Instrument
-from otel_ml.telemetry.meters import Cap, Labels, Meter, attributes_of
-from otel_ml.telemetry.outbox import Outbox
-from otel_ml.telemetry.sdk_instrument import SdkInstrument
+from otel_ml.telemetry import names, private
+from otel_ml.telemetry.application_meter import PATIENCE, ApplicationMeter
+from otel_ml.telemetry.outbox import Charge, Outbox
 from otel_ml.telemetry.sending import variables
-from otel_ml.tensors import Summary
+from otel_ml.telemetry.sending.channels import QUEUE
+from otel_ml.telemetry.spans import StepTracer
+from otel_ml.telemetry.step import Step
 
 NAME = "the application's providers"
 
-_FEW, _MANY = 16, 1000  # Values
-_PATIENCE = 1.0  # Seconds
 _refreshers: weakref.WeakKeyDictionary[Any, list[Callable[[], None]]] = weakref.WeakKeyDictionary()
+
+
+class Feeder(Protocol):
+    """What a destination calls when it is asked for news. Any thread may."""
+
+    def tick(self) -> None: ...
+
+    def catch_up(self, final: bool) -> None: ...
+
+
+class Application:
+    """Its providers work on threads of ours, since a span processor may export as each span ends."""
+
+    def __init__(self, feeder: Feeder) -> None:
+        self.outboxes: dict[variables.Signal, Outbox] = {}  # One for each provider that is in use.
+        self.tracer: StepTracer | None = None
+        self.meter: ApplicationMeter | None = None
+        self._feeder = feeder
+        self._providers: list[Any] = []
+        self._undo: list[Callable[[], None]] = []
+
+    def use_traces(self, provider: Any, tracer: StepTracer) -> None:
+        self._use("traces", provider)
+        self.tracer = tracer
+
+    def use_metrics(self, provider: Any, common: Mapping[str, Any], max_series: int) -> None:
+        outbox = self._use("metrics", provider)
+        private.tame()
+        self._undo.append(_refresh_when_collected(provider, self._feeder.tick, outbox))
+        self.meter = ApplicationMeter(provider, common, outbox, max_series)
+
+    def add_steps(self, steps: Sequence[Step], charge: Charge) -> list[trace.Span]:
+        """Returns each step's span."""
+        tracer = self.tracer
+        assert tracer is not None
+        roots = [step.live[0] if step.live else tracer.begin(step) for step in steps]
+        for step, root in zip(steps, roots, strict=True):
+            self.outboxes["traces"].put(partial(tracer.finish, step, root), charge=charge)
+            self.abandon(step.live[1:], step.end)
+        return roots
+
+    def abandon(self, spans: Sequence[trace.Span], end: int) -> None:
+        for span in spans:
+            assert self.tracer is not None
+            self.outboxes["traces"].put(partial(self.tracer.abandon, span, end))
+
+    def wait(self, deadline: float) -> None:
+        for outbox in list(self.outboxes.values()):
+            outbox.wait(deadline)
+
+    def flush(self) -> None:
+        for provider in self._providers:
+            with suppress(Exception):  # They are the application's, and may be shut down already.
+                provider.force_flush()
+
+    def let_go(self) -> None:
+        """The providers no longer ask us for news."""
+        for undo in self._undo:
+            undo()
+
+    def _use(self, signal: variables.Signal, provider: Any) -> Outbox:
+        self.outboxes[signal] = Outbox(f"{signal} to {NAME}", QUEUE[signal])
+        self._undo.append(_catch_up_first(provider, self._feeder.catch_up))
+        self._providers.append(provider)
+        return self.outboxes[signal]
 
 
 def global_provider(signal: variables.Signal) -> Any:
@@ -40,7 +101,7 @@ def global_provider(signal: variables.Signal) -> Any:
     return None if variables.exporter_names(signal) == [variables.FOLDER] else provider
 
 
-def catch_up_first(provider: Any, catch_up: Callable[[bool], None]) -> Callable[[], None]:
+def _catch_up_first(provider: Any, catch_up: Callable[[bool], None]) -> Callable[[], None]:
     """We hand steps over in batches, so a provider that is flushed or shut down asks for them first.
 
     `catch_up` is told whether this is the end. Returns what undoes it.
@@ -74,7 +135,7 @@ def catch_up_first(provider: Any, catch_up: Callable[[bool], None]) -> Callable[
     return undo
 
 
-def refresh_when_collected(provider: Any, tick: Callable[[], None], outbox: Outbox) -> Callable[[], None]:
+def _refresh_when_collected(provider: Any, tick: Callable[[], None], outbox: Outbox) -> Callable[[], None]:
     """A reader finds every call so far, since it first asks a gauge of ours, which has no value.
 
     Returns what undoes it. An instrument cannot be taken back, so the next run finds that one.
@@ -85,7 +146,7 @@ def refresh_when_collected(provider: Any, tick: Callable[[], None], outbox: Outb
         try:
             if os.getpid() == process and not private.on_our_thread():
                 tick()
-                outbox.wait(time.monotonic() + _PATIENCE)
+                outbox.wait(time.monotonic() + PATIENCE)
         except Exception as error:
             contain(error, "handing over to the application's provider")
 
@@ -99,78 +160,3 @@ def refresh_when_collected(provider: Any, tick: Callable[[], None], outbox: Outb
         provider.get_meter(names.SCOPE, __version__).create_observable_gauge(names.REFRESH, [observe])
     refreshers.append(refresh)
     return partial(refreshers.remove, refresh)
-
-
-class _Call(NamedTuple):
-    instrument: Instrument
-    labels: Labels
-    values: npt.NDArray[Any]
-    examples: Examples = NO_EXAMPLES
-
-
-class ApplicationMeter(Meter):
-    """Records through the API, under the application's own Views and readers.
-
-    No API takes a finished histogram, so tensors arrive as their `ml.reduction` gauges only.
-    """
-
-    def __init__(
-        self, provider: metrics.MeterProvider, common: Mapping[str, Any], outbox: Outbox, max_series: int
-    ) -> None:
-        super().__init__(Cap(max_series))
-        self._provider, self._common, self._outbox = provider, common, outbox
-        self._created: dict[Instrument, SdkInstrument] = {}
-        self._calls: list[_Call] = []
-
-    def record(
-        self,
-        instrument: Instrument,
-        labels: Labels,
-        values: npt.NDArray[Any],
-        examples: Examples = NO_EXAMPLES,
-    ) -> None:
-        if self.cap.admits(instrument, (instrument.name, labels)):
-            self._calls.append(_Call(instrument, labels, values, examples))
-
-    def gauge(self, instrument: Instrument, labels: Labels, value: float) -> None:
-        self.record(instrument, labels, np.array([value]))
-
-    def snapshot(self, instrument: Instrument, labels: Labels, summary: Summary) -> None:
-        pass
-
-    def stamp(self, time: int) -> None:
-        pass  # The provider stamps its points when it collects them.
-
-    def hand_over(self) -> None:
-        calls, self._calls = self._calls, []
-        if calls:
-            items = sum(len(call.values) for call in calls)
-            if items >= _MANY:
-                # Recording takes only CPU, so a caller that is ahead of it loses nothing by waiting.
-                self._outbox.wait(time.monotonic() + _PATIENCE)
-            self._outbox.put(partial(self._make, calls), items=items)
-
-    def _make(self, calls: list[_Call]) -> None:
-        for instrument, labels, values, examples in calls:
-            if instrument not in self._created:
-                self._created[instrument] = SdkInstrument(self._meter_for(instrument), instrument)
-            created = self._created[instrument]
-            attributes = attributes_of(self._common, instrument, labels)
-            # The first makes the series, and those with a span may become its exemplars.
-            singly = sorted({0, *examples}) if len(values) else []
-            for index in singly:
-                created.record(
-                    values[index].item(), attributes, examples[index].span if index in examples else None
-                )
-            rest = np.delete(values, singly) if len(values) > 1 else values[:0]
-            worth_it = instrument.kind == "duration" and len(rest) >= _FEW
-            if not (worth_it and private_histograms.add(created.histogram, attributes, rest)):
-                for value in rest.tolist():
-                    created.record(value, attributes, None)
-
-    def _meter_for(self, instrument: Instrument) -> metrics.Meter:
-        """A meter has one list of buckets for a name, so each further list gets a scope of its own."""
-        if instrument.bounds == DURATION_BOUNDS:
-            return self._provider.get_meter(names.SCOPE, __version__)
-        buckets = ",".join(map(str, instrument.bounds))
-        return self._provider.get_meter(names.SCOPE, __version__, attributes={names.BUCKETS: buckets})

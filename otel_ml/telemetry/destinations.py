@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.trace import NoOpTracer, Span, SpanContext, Tracer
@@ -18,12 +18,12 @@ from otel_ml._forks import unanswered
 from otel_ml.store.launch import Identity, server_master
 from otel_ml.store.notes import Note
 from otel_ml.telemetry import application, incident_spans, limits, names, private, resource
-from otel_ml.telemetry.application import ApplicationMeter
+from otel_ml.telemetry.application import Application, Feeder
 from otel_ml.telemetry.meters import Meter, PointMeter
 from otel_ml.telemetry.outbox import Charge, Outbox
 from otel_ml.telemetry.points import Points, parts_of
 from otel_ml.telemetry.sending import stock, variables
-from otel_ml.telemetry.sending.channels import QUEUE, Channel, FolderChannel, PushChannel, ScrapeChannel
+from otel_ml.telemetry.sending.channels import Channel, FolderChannel, PushChannel, ScrapeChannel
 from otel_ml.telemetry.sending.variables import FOLDER, OTLP, SCRAPE, SIGNALS, Signal
 from otel_ml.telemetry.spans import StepTracer
 from otel_ml.telemetry.stamps import now
@@ -35,14 +35,6 @@ if TYPE_CHECKING:
 
 EXIT_SECONDS = 2.5  # For all backends together. With our own last work, exit stays under 3 s.
 _IN_OUTAGE_SECONDS = 0.25  # For a loader's or a pool's worker: its parent's next step waits for it.
-
-
-class Feeder(Protocol):
-    """What a destination calls when it is asked for news. Any thread may."""
-
-    def tick(self) -> None: ...
-
-    def catch_up(self, final: bool) -> None: ...
 
 
 class _Collect(SpanProcessor):
@@ -87,11 +79,7 @@ class Destinations:
         self.common: dict[str, Any] = {names.RUN_ID: identity.run_id, names.RANK: identity.rank}
         self._points = PointMeter(views, self.common, time.time_ns(), max_series)
 
-        self._application: dict[Signal, Outbox] = {}
-        self._application_tracer: StepTracer | None = None
-        self._application_meter: ApplicationMeter | None = None
-        self._undo: list[Callable[[], None]] = []
-        self._providers: list[Any] = []  # The application's.
+        self._application = Application(feeder)
         for signal, provider in providers.items():
             # The API cannot take a tensor's histogram, so those go to the same backend by our own exporter.
             if not provider or signal == "metrics":
@@ -103,15 +91,15 @@ class Destinations:
     def wants_folder(self) -> bool:
         """Whether the variables ask for the run folder, or nothing else was asked for."""
         listed = any(FOLDER in variables.exporter_names(signal) for signal in SIGNALS)
-        return listed or not (self._channels or self._application)
+        return listed or not (self._channels or self._application.outboxes)
 
     @property
     def shares_traces(self) -> bool:
-        return self._application_tracer is not None
+        return self._application.tracer is not None
 
     @property
     def shares_metrics(self) -> bool:
-        return self._application_meter is not None
+        return self._application.meter is not None
 
     @property
     def meters(self) -> list[Meter]:
@@ -133,26 +121,24 @@ class Destinations:
 
     def look_for_providers(self) -> bool:
         """The application may set its providers late. They take over from the stock exporters."""
-        known = len(self._application)
+        known = len(self._application.outboxes)
         for signal in () if self._sealed else SIGNALS:
-            if signal not in self._application and (provider := application.global_provider(signal)):
+            if signal not in self._application.outboxes and (provider := application.global_provider(signal)):
                 if signal == "traces":
                     self._retired += [channel for channel in self._of(signal) if channel.name]
                     self._channels = [channel for channel in self._channels if channel not in self._retired]
                     for channel in self._retired:
                         channel.send()
                 self._adopt(signal, provider)
-        return len(self._application) > known
+        return len(self._application.outboxes) > known
 
     def begin_live(self, step: Step, *, sure: bool) -> Span:
-        assert self._application_tracer is not None
+        assert self._application.tracer is not None
         self._learn_attempt()
-        return self._application_tracer.begin(step, sure=sure)
+        return self._application.tracer.begin(step, sure=sure)
 
     def abandon_live(self, spans: Sequence[Span], end: int) -> None:
-        for span in spans:
-            assert self._application_tracer is not None
-            self._application["traces"].put(partial(self._application_tracer.abandon, span, end))
+        self._application.abandon(spans, end)
 
     def trace(self, steps: Sequence[Step], charge: Charge) -> list[SpanContext]:
         """Returns each step's span, or nothing if spans go nowhere."""
@@ -166,19 +152,15 @@ class Destinations:
             spans, self._collected.spans = self._collected.spans, []
             for channel in channels:
                 channel.add(spans, charge)
-        if (tracer := self._application_tracer) is not None:
-            roots = [step.live[0] if step.live else tracer.begin(step) for step in steps]
-            for step, root in zip(steps, roots, strict=True):
-                # On a thread, because the application's span processors may export as each span ends.
-                self._application["traces"].put(partial(tracer.finish, step, root), charge=charge)
-                self.abandon_live(step.live[1:], step.end)
+        if self.shares_traces:
+            roots = self._application.add_steps(steps, charge)
         return [root.get_span_context() for root in roots]
 
     @property
     def tracer(self) -> Tracer:
         """For spans that their maker ends, and then gives to `add_spans`."""
-        if self._application_tracer is not None:
-            return self._application_tracer.tracer
+        if self._application.tracer is not None:
+            return self._application.tracer.tracer
         return self._bare_tracer if self._of("traces") else NoOpTracer()
 
     def add_spans(self, spans: list[ReadableSpan]) -> None:
@@ -192,16 +174,16 @@ class Destinations:
             emit(self._step_tracer)
         spans, self._collected.spans = self._collected.spans, []
         self.add_spans(spans)
-        if self._application_tracer is not None:
-            self._application["traces"].put(partial(emit, self._application_tracer))
+        if self._application.tracer is not None:
+            self._application.outboxes["traces"].put(partial(emit, self._application.tracer))
 
     def publish(self, charge: Charge | None) -> None:
         """Pass on what the meters were given."""
         points = self._points.take_points()
         for channel in self._of("metrics"):
             self._give(channel, points, charge)
-        if self._application_meter is not None:
-            self._application_meter.hand_over()
+        if self._application.meter is not None:
+            self._application.meter.hand_over()
 
     def send(self, measure: Callable[[list[Meter]], None], *, everything: bool = False) -> None:
         """Serve the channels that are due. `measure` gives their meters what is measured only then."""
@@ -218,24 +200,22 @@ class Destinations:
             channel.send()
 
     def wait_for_application(self) -> None:
-        deadline = time.monotonic() + EXIT_SECONDS
-        for outbox in list(self._application.values()):
-            outbox.wait(deadline)
+        self._application.wait(time.monotonic() + EXIT_SECONDS)
 
     def wait(self, deadline: float) -> None:
         """For what was sent."""
         pushing = [channel.outbox for channel in self._channels if isinstance(channel, PushChannel)]
-        for outbox in (*pushing, *self._application.values()):
+        for outbox in (*pushing, *self._application.outboxes.values()):
             outbox.wait(deadline)
 
     def flush_application(self) -> None:
         """For a process that is about to die of a signal."""
-        for provider in self._providers:
-            with suppress(Exception):  # They are the application's, and may be shut down already.
-                provider.force_flush()
+        self._application.flush()
 
     def dropped(self) -> dict[str, int]:
-        counts = Counter[str]({signal: outbox.dropped for signal, outbox in self._application.items()})
+        counts = Counter[str](
+            {signal: outbox.dropped for signal, outbox in self._application.outboxes.items()}
+        )
         for channel in (*self._channels, *self._retired):
             counts[channel.signal] += channel.dropped
         return dict(counts)
@@ -247,7 +227,7 @@ class Destinations:
         in_part = {channel.name for channel in channels if channel.dropped}
         failed = dict.fromkeys(str(channel.name) for channel in channels if channel.failed)
         return (
-            [application.NAME] * bool(self._application)
+            [application.NAME] * bool(self._application.outboxes)
             + [f"{name} (in part)" if name in in_part else name for name in reached],
             [name for name in failed if name not in reached],
         )
@@ -257,15 +237,17 @@ class Destinations:
         is_worker = self._identity.child is not None and server_master() is None
         hurried = is_worker and any(channel.name in unanswered for channel in channels if channel.name)
         deadline = time.monotonic() + (_IN_OUTAGE_SECONDS if hurried else EXIT_SECONDS)
-        for undo in self._undo:
-            undo()
+        self._application.let_go()
         for channel in channels:
             channel.hurry(deadline)
         for channel in channels:
             channel.close(deadline)
-        for outbox in self._application.values():
+        for outbox in self._application.outboxes.values():
             outbox.close(deadline)
-        outboxes = [*self._application.values(), *(c.outbox for c in channels if isinstance(c, PushChannel))]
+        outboxes = [
+            *self._application.outboxes.values(),
+            *(c.outbox for c in channels if isinstance(c, PushChannel)),
+        ]
         if not any(outbox.thread.is_alive() for outbox in outboxes):
             private.untame()
 
@@ -274,26 +256,22 @@ class Destinations:
 
     def _meters(self, channels: list[Channel]) -> list[Meter]:
         own: list[Meter] = [self._points] if channels else []
-        return own if self._application_meter is None else [*own, self._application_meter]
+        return own if self._application.meter is None else [*own, self._application.meter]
 
     def _give(self, channel: Channel, points: Sequence[Any], charge: Charge | None) -> None:
-        if channel.name and self._application_meter is not None:
+        if channel.name and self._application.meter is not None:
             # The application sends the rest.
             points = Points(each for each in parts_of(points) if each[0].snapshots)
         channel.add(points, charge)
 
     def _adopt(self, signal: Signal, provider: Any) -> None:
-        outbox = self._application[signal] = Outbox(f"{signal} to {application.NAME}", QUEUE[signal])
-        self._undo.append(application.catch_up_first(provider, self._feeder.catch_up))
-        self._providers.append(provider)
         if signal == "traces":
-            self._application_tracer = StepTracer(provider, self._identity, self.epoch)
-            self._application_tracer.attempt = self._step_tracer.attempt
+            tracer = StepTracer(provider, self._identity, self.epoch)
+            tracer.attempt = self._step_tracer.attempt
+            self._application.use_traces(provider, tracer)
         else:
-            private.tame()
             self._views.adopt(private.views_of(provider))
-            self._undo.append(application.refresh_when_collected(provider, self._feeder.tick, outbox))
-            self._application_meter = ApplicationMeter(provider, self.common, outbox, self._max_series)
+            self._application.use_metrics(provider, self.common, self._max_series)
 
     def _add_stock(self, signal: Signal, only: str | None) -> None:
         for name in variables.exporter_names(signal):
@@ -314,5 +292,5 @@ class Destinations:
         if writer is not None:
             with suppress(OSError):  # The folder's own thread reports it.
                 self._step_tracer.attempt = writer.attempt_number() or 1
-            if self._application_tracer is not None:
-                self._application_tracer.attempt = self._step_tracer.attempt
+            if self._application.tracer is not None:
+                self._application.tracer.attempt = self._step_tracer.attempt
