@@ -53,6 +53,8 @@ class Filing(Places):
             self._emit(work, self._host.mode)
             return
         self._remember(work.site, mode)
+        if work.scored:
+            self.habits.scoring_sites.add(work.site)
         if mode == EVAL:
             self._close_gap(work)
             work.end = max(work.end, work.until or 0)
@@ -114,4 +116,5 @@ class Filing(Places):
     def _remember(self, site: Hashable, mode: str) -> None:
         if len(self.habits.verdicts) >= _MAX_SITES:
             self.habits.verdicts.clear()
+            self.habits.scoring_sites.clear()
         self.habits.verdicts[site] = mode

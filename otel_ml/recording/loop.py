@@ -368,7 +368,7 @@ class Loop(Filing):
         first = len(self._held)
         while first and verdicts.serves(self._held[first - 1], work):
             first -= 1
-        while first < len(self._held) and self.habits.stands_apart(self._held[first], work):
+        while first < len(self._held) and verdicts.stands_apart(self._held[first], work, self.habits):
             first += 1
         served, self._held = self._held[first:], self._held[:first]
         for each in served:

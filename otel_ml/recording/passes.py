@@ -8,12 +8,16 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from otel_ml.telemetry.stamps import now
-from otel_ml.telemetry.step import TRAIN, Step
+from otel_ml.telemetry.step import Step
 
 if TYPE_CHECKING:
     from otel_ml.recording.catalog import Look
 
 UNNAMED = ""  # In a step's `criteria`, a loss that came from no loss module.
+
+
+class Metric(str):
+    """In a step's `criteria`, the name of a loss module that training was not seen to use."""
 
 
 class Source:
@@ -217,6 +221,7 @@ class Habits:
         self.learns = False  # The latest update was of a model in training mode.
         self.tracks_input = False  # An update has followed a pass whose input needed a gradient.
         self.verdicts: dict[Hashable, str] = {}  # What the last pass from each site turned out to be.
+        self.scoring_sites: set[Hashable] = set()  # Those at which evaluation has had a loss.
 
     def add_updater(self, *, seen_born: bool) -> Updater:
         updater = Updater(now() if seen_born else 0)
@@ -243,22 +248,6 @@ class Habits:
     def expects_training(self) -> bool:
         """The program has an optimizer or has trained, unlike one that only serves a model."""
         return self.may_update or self.trained
-
-    def stands_apart(self, earlier: Pass, work: Pass) -> bool:
-        """Whether a pass with no graph did not feed `work`, as a teacher's or a generator's would have."""
-        if earlier.graph or earlier.source is not None or not any(m.trainable() for m in earlier.models[:1]):
-            return False
-        if earlier.is_dwarfed_by(work):
-            return True  # An agent acted on an observation or a few.
-        # Samples were drawn to be looked at: before the batch was fetched, and not from the start.
-        known = self.verdicts.get(earlier.site) == TRAIN
-        return work.fetches > 0 and earlier.models[0].updater is not None and not known
-
-    def is_attack(self, work: Pass) -> bool:
-        """Whether a backward pass now is for the input's gradient alone, so that no update will follow."""
-        if not (work.tracks_input and work.resting) or work.learns or self.tracks_input:
-            return False
-        return self.driven(work) and all(updater.updates for updater in self.updaters.copy())
 
     def was_driven(self, work: Pass) -> bool:
         """As `driven`, but also once the optimizer is gone, as it is when `main` has returned."""

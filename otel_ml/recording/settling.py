@@ -8,7 +8,7 @@ from bisect import bisect_right
 from otel_ml._faults import warn_once
 from otel_ml.collections import CollectionKeys
 from otel_ml.recording.catalog import Catalog
-from otel_ml.recording.passes import UNNAMED
+from otel_ml.recording.passes import UNNAMED, Metric
 from otel_ml.telemetry.step import GRAD_NORM, GRADIENT_PREFIX, LOSS, TRAIN, Reading, Step
 
 
@@ -53,7 +53,8 @@ def settle(step: Step, catalog: Catalog) -> None:
         return
     derived = {**step.sums, **step.observed}
     if step.criteria and step.mode != TRAIN:
-        derived[LOSS] = sum(value for _, value in step.criteria)
+        minimised = [each for each in step.criteria if not isinstance(each[0], Metric)]
+        derived[LOSS] = sum(value for _, value in minimised or step.criteria)
     step.readings = {name: each for name, each in step.readings.items() if not each.unclaimed}
     gradients = [each for each in step.readings.values() if CollectionKeys.GRADIENTS in each.uses]
     whole = gradients and not any(each.shard for each in gradients)

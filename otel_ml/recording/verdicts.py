@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from otel_ml.recording.passes import Habits, Model, Pass, Updater
-from otel_ml.telemetry.step import EVAL, PREDICT
+from otel_ml.telemetry.step import EVAL, PREDICT, TRAIN
 
 
 def ends_pass(work: Pass, model: Model, *, graph: bool, learns: bool) -> bool:
@@ -40,6 +40,24 @@ def serves(earlier: Pass, work: Pass) -> bool:
     return not (earlier.scored or earlier.resting or earlier.fetches or earlier.shares_a_model(work.models))
 
 
+def stands_apart(earlier: Pass, work: Pass, habits: Habits) -> bool:
+    """Whether a pass with no graph did not feed `work`, as a teacher's or a generator's would have."""
+    if earlier.graph or earlier.source is not None or not any(m.trainable() for m in earlier.models[:1]):
+        return False
+    if earlier.is_dwarfed_by(work):
+        return True  # An agent acted on an observation or a few.
+    # Samples were drawn to be looked at: before the batch was fetched, and not from the start.
+    known = habits.verdicts.get(earlier.site) == TRAIN
+    return work.fetches > 0 and earlier.models[0].updater is not None and not known
+
+
+def is_attack(work: Pass, habits: Habits) -> bool:
+    """Whether a backward pass now is for the input's gradient alone, so that no update will follow."""
+    if not (work.tracks_input and work.resting) or work.learns or habits.tracks_input:
+        return False
+    return habits.driven(work) and all(updater.updates for updater in habits.updaters.copy())
+
+
 def inference_mode(work: Pass, habits: Habits, *, amid_training: bool) -> str:
     """Evaluation has a loss, or labels beside a model in training, or is followed by more training."""
     labelled = work.labelled or (work.unseen and work.parts > 1)
@@ -49,7 +67,9 @@ def inference_mode(work: Pass, habits: Habits, *, amid_training: bool) -> str:
         return work.sealed
     if amid_training and (work.resting or not work.fetches):
         return EVAL
-    return EVAL if habits.verdicts.get(work.site) == EVAL else PREDICT
+    # The last evaluation is like those before it. If they had a loss, this only shares their code.
+    as_before = habits.verdicts.get(work.site) == EVAL and work.site not in habits.scoring_sites
+    return EVAL if as_before else PREDICT
 
 
 def takes_turns(updater: Updater, done: Pass, work: Pass) -> bool:

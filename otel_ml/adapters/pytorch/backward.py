@@ -20,6 +20,7 @@ from otel_ml.adapters.pytorch.wrapping import End, argument
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Pass
+from otel_ml.recording.verdicts import is_attack
 from otel_ml.telemetry.stamps import BACKWARD, now
 from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, Step
 
@@ -202,7 +203,7 @@ class Backward:
             return None
         if (loop := context.loop()) is None:
             return None
-        if (work := loop.work) is not None and work.tracks_input and context.habits.is_attack(work):
+        if (work := loop.work) is not None and work.tracks_input and is_attack(work, context.habits):
             loop.attacked()
             return None
         if is_whole and (doubtful := loop.doubtful()):

@@ -150,7 +150,7 @@ class Forward:
 
         def end(output: Any, error: BaseException | None) -> None:
             context.stamp(loop, work, FORWARD, start, error)
-            if work.learns and work.source is None and not work.attacked:
+            if work.learns and not work.attacked:
                 work.graph_ends = private.next_node_number() or None
             if error is None and not (work.learns and root.has_learnt):
                 self._returned(work, root, output, inside)

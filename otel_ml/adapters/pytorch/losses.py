@@ -15,7 +15,7 @@ from otel_ml.adapters.pytorch import graphs, private
 from otel_ml.adapters.pytorch.batches import first_tensor
 from otel_ml.adapters.pytorch.capture import by_key
 from otel_ml.adapters.pytorch.context import Context, Root
-from otel_ml.recording.passes import UNNAMED, Pass
+from otel_ml.recording.passes import UNNAMED, Metric, Pass
 
 if TYPE_CHECKING:
     from otel_ml.adapters.pytorch.wrapping import Arguments
@@ -51,6 +51,7 @@ class Losses:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.functions: list[LossFunction] = []
+        self._in_training: set[str] = set()  # The loss modules that training has called, by class.
         self._is_curious = False  # A module has returned a scalar in training, which may be the loss.
 
     def score(self, work: Pass, criterion: Criterion | str, output: object) -> None:
@@ -61,7 +62,13 @@ class Losses:
         work.scored = True
         if work.learns and graphs.note(tensor, graphs.SCORED, tag := work.tag or object()):
             work.tag = tag
-        self._read(work, f"{name}_output_0" if isinstance(name, str) else UNNAMED, tensor)
+        self._read(work, self._tensor_name(work, name) if isinstance(name, str) else UNNAMED, tensor)
+
+    def _tensor_name(self, work: Pass, kind: str) -> str:
+        name = f"{kind}_output_0"
+        if work.graph and not work.resting:
+            self._in_training.add(kind)
+        return name if kind in self._in_training else Metric(name)
 
     def is_metric(self, function: LossFunction) -> bool:
         """Training minimises something else."""

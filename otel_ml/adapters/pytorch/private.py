@@ -157,14 +157,17 @@ def is_replica(module: torch.nn.Module) -> bool:
 
 def compiled_inside(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module that `torch.compile` wrapped."""
-    inner: torch.nn.Module | None = vars(module).get("_modules", {}).get("_orig_mod")
-    return inner
+    return _part(module, "_orig_mod")
 
 
 def wrapped_inside(module: torch.nn.Module) -> torch.nn.Module | None:
     """The module that `torch.compile`, Lightning Fabric or the first FSDP has put a wrapper around."""
+    return _part(module, "_orig_mod", "_forward_module", "_fsdp_wrapped_module")
+
+
+def _part(module: torch.nn.Module, *names: str) -> torch.nn.Module | None:
+    """A scripted module keeps its parts in something that is no dictionary, and has no `get`."""
     parts: dict[str, torch.nn.Module] = vars(module).get("_modules", {})
-    names = ("_orig_mod", "_forward_module", "_fsdp_wrapped_module")
     return next((parts[name] for name in names if name in parts), None)
 
 

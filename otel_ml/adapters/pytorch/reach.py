@@ -21,8 +21,9 @@ class Reach:
         if tagged := [each for each in held if each.tag is not None]:
             self._by_their_losses(tagged, losses)
         oldest = held[0]
-        # The whole graph costs too much to walk in every step. A batch of another size is the sign.
-        is_odd = work is not None and work.samples not in (0, oldest.samples)
+        # The whole graph costs too much to walk in every step. The sign is a batch of its own, or of
+        # another size.
+        is_odd = work is not None and (oldest.fetches > 0 or work.samples not in (0, oldest.samples))
         if is_odd and oldest.graph_ends is not None and oldest.samples not in self._sizes_reached:
             self._by_their_graphs(held, losses)
 

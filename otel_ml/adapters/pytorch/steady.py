@@ -281,7 +281,7 @@ class Steady:
         self._inputs, self._losses[:] = None, ()
         if inputs is not None:
             self._nesting["batch"] = glimpse(*inputs)
-            if self._source is None and self.thread == get_ident():
+            if self.thread == get_ident():
                 work.graph_ends = private.next_node_number() or None
         for criterion, loss in losses:
             if is_bad_loss(loss):

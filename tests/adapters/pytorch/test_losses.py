@@ -95,6 +95,16 @@ def test_a_function_that_training_does_not_use_is_a_metric(record, criterion):
     assert recorded.values("loss", "eval") == losses
 
 
+def test_so_is_such_a_module_unless_evaluation_has_no_other(record):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        train(model, optimizer, criterion, loader(1))
+        losses = evaluate(model, lambda x, y: (nn.L1Loss()(x, hot(y)), criterion(x, y))[1], loader(2))
+        losses += evaluate(model, nn.NLLLoss(), loader(1))
+    assert recorded.values("loss", "eval") == losses
+    assert "L1Loss_output_0" in recorded.run.tensor_names(collection="losses")
+
+
 def test_a_loss_module_stands_over_functions(record):
     with record() as recorded:
         losses = evaluate(Net(), lambda x, y: (cross_entropy(2 * x, y), nn.NLLLoss()(x, y))[1], loader(2))

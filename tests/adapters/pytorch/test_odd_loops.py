@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from otel_ml.testing import capture
-from tests.adapters.pytorch.nets import PARAMETERS, data, gradient_norm, loader, setup, train
+from tests.adapters.pytorch.nets import PARAMETERS, data, evaluate, gradient_norm, loader, setup, train
 
 
 def test_gradients_that_are_cleared_unused_are_no_part_of_the_next_update(record):
@@ -217,6 +217,51 @@ def slope(x: torch.Tensor):
 def test_functions_that_we_wrap_can_still_be_scripted(record):
     with record():
         assert torch.jit._script.script(slope)(torch.ones(1, requires_grad=True)) == 2
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_scripted_model_is_recorded_like_any_other(record):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        model, criterion = map(torch.jit._script.script, (model, criterion))
+        losses = train(model, optimizer, criterion, loader(3)), evaluate(model, criterion, loader(2))
+    assert (recorded.values("loss"), recorded.values("loss", "eval")) == losses
+    assert recorded.run.tensor_names(collection="gradients") == [f"gradient/{name}" for name in PARAMETERS]
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_trial_of_the_model_on_a_batch_is_no_part_of_the_first_step(record, is_kept):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        batches = iter(loader(3))
+        model(next(batches)[0])
+        batches = batches if is_kept else None
+        train(model, optimizer, criterion, loader(3))
+    assert recorded.values("batch_size") == [8] * 3 and recorded.counts == {"train": 3, "eval": 1}
+
+
+def test_a_batch_that_is_skipped_after_its_loss_is_not_counted(record):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        for index, (x, y) in enumerate(loader(40)):
+            optimizer.zero_grad()
+            loss = criterion(model(x), y)
+            if index not in (0, 3, 30):
+                loss.backward()
+                optimizer.step()
+    assert recorded.values("batch_size") == [8] * 37 and recorded.counts == {"train": 37}
+
+
+def test_prediction_that_shares_its_code_with_evaluation(record):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        train(model, optimizer, criterion, loader(2))
+        with torch.no_grad():
+            for x, y in loader(2):
+                criterion(model.forward(x), y)
+            for _ in range(3):
+                model.forward(data()[0])
+    assert recorded.counts == {"train": 2, "eval": 2, "predict": 3}
 
 
 def test_micro_batches_left_over_from_training_in_evaluation_mode_are_no_evaluation(record):
