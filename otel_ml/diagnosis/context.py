@@ -10,15 +10,26 @@ import numpy as np
 
 from otel_ml.collections import ModeKeys
 from otel_ml.diagnosis.experience import Experience
-from otel_ml.diagnosis.names import BATCH_SIZE, CHECKPOINT, LEARNING_RATE, LOSS, TOKENS, TRAIN, WAIT
+from otel_ml.diagnosis.names import (
+    BATCH_SIZE,
+    CHECKPOINT,
+    GRAD_NORM,
+    LEARNING_RATE,
+    LOSS,
+    TOKENS,
+    TRAIN,
+    WAIT,
+)
 from otel_ml.diagnosis.provenance import is_adapted, were_trained
 from otel_ml.diagnosis.sampling import Sample, median
 from otel_ml.diagnosis.snapshot import Floats, Snapshot
+from otel_ml.diagnosis.sweeps import SWEEP
 from otel_ml.store.table import Ints, StepBlock, join
 
 _SETTLING_STEPS = 3  # These start workers, compile and fill caches.
 _SHORTEST_STRETCH, _STRETCHES_A_REVIEW = 8, 4
-_SWEEP = 1000  # A search for the learning rate raises it at least so many times.
+_PILING_STEPS = 10  # By which gradients that are never zeroed
+_PILED = 2.5  # are at least so many times the first.
 
 
 class Stretch(NamedTuple):
@@ -66,6 +77,7 @@ class Context:
         self.warm_restarts: deque[int] = deque(maxlen=64)  # And those at which it leapt back up.
         self.stretches: list[Stretch] = []  # Those that are new at this review.
         self._first_rate = self._top_rate = math.nan
+        self._early_norms: dict[int, float] = {}  # The gradients', by how many steps came before.
         self._timed: list[StepBlock] = []
         self._shares: list[float] = []
 
@@ -76,7 +88,20 @@ class Context:
     @property
     def swept_the_rate(self) -> bool:
         """It rose all the way, as in a search for the best rate, which goes on until the loss blows up."""
-        return self.warming_up and self._top_rate >= _SWEEP * self._first_rate > 0
+        return self.warming_up and self._top_rate >= SWEEP * self._first_rate > 0
+
+    @property
+    def doubt_of_zeroing(self) -> str:
+        """To go before the advice on a loss of control: a sum of all gradients so far looks like a high rate.
+
+        Such a sum grows from the start, and no faster than the count of steps.
+        """
+        norms = self._early_norms
+        if not norms.get(0) or not norms.get(_PILING_STEPS, 0) >= _PILED * norms[0]:
+            return ""
+        if not all(norm <= 1.5 * (before + 1) * norms[0] for before, norm in norms.items()):
+            return ""
+        return "Check that the gradients are zeroed after each update, since they grew from the start. "
 
     @property
     def has_moving_target(self) -> bool:
@@ -113,6 +138,11 @@ class Context:
             self.latest_losses.extend(values[-5:].tolist())
         if math.isnan(self.batch_size) and BATCH_SIZE in block.scalars:
             self.batch_size = float(block.scalars[BATCH_SIZE][1][0])
+        if GRAD_NORM in block.scalars and self.first_step is not None:
+            steps, norms = block.scalars[GRAD_NORM]
+            early = steps <= self.first_step + _PILING_STEPS
+            before = steps[early] - self.first_step
+            self._early_norms.update(zip(before.tolist(), norms[early].tolist(), strict=True))
         if LEARNING_RATE in block.scalars:
             self._follow_rate(*block.scalars[LEARNING_RATE])
 

@@ -19,6 +19,7 @@ from otel_ml.diagnosis.finding import Finding
 from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.rulebook import Kind, Rulebook
 from otel_ml.diagnosis.snapshot import Snapshot
+from otel_ml.diagnosis.sweeps import Sweeps
 from otel_ml.store.components import ComponentStats
 from otel_ml.store.notes import IMPORTANCE, LOAD, ORIGIN, RECOMPILE, TRAINING, UNITS, UPDATES, Note
 from otel_ml.store.table import StepBlock
@@ -56,6 +57,7 @@ class Examiner:
         self._had_data: set[str] = set()
         self._waiting: list[tuple[int, int, int, Item]] = []
         self._arrival = itertools.count()
+        self._sweeps = Sweeps()
         self._listeners: dict[str, list[Running]] = {}
         self._count, self._next_review, self._unreviewed = 0, _FIRST_REVIEW, 0
         self._start(rulebook.rules)
@@ -77,15 +79,22 @@ class Examiner:
                 self._take_in_pieces(block)
 
     def _take_in_pieces(self, block: StepBlock) -> None:
-        """Each ends where a review is due, or an item that waits."""
+        """Each ends where a review is due, an item waits, or a search for the learning rate is over."""
         steps, row, start = block.steps, 0, None
+        after_sweeps = self._sweeps.ends(block)
         while row < len(steps):
             self._release(int(steps[row]), _BEFORE)
+            if after_sweeps and after_sweeps[0] <= steps[row]:
+                del after_sweeps[0]
+                if self._count:  # Otherwise a new optimizer has just seen to it.
+                    self._restart(resumed=False)
             spent = self._unreviewed + np.cumsum(block.durations[row : row + self._next_review - self._count])
             end = row + min(len(spent), int(spent.searchsorted(_LONGEST_UNREVIEWED)) + 1)
             if self._waiting:
                 step, place, *_ = self._waiting[0]
                 end = min(end, max(int(steps.searchsorted(step + (place != _BEFORE))), row + 1))
+            if after_sweeps:
+                end = min(end, max(int(steps.searchsorted(after_sweeps[0])), row + 1))
             stop = int(steps[end]) if end < len(steps) else None
             whole = start is None and stop is None
             self._pass_on_steps(block if whole else _cut(block, start, stop, slice(row, end)))

@@ -269,6 +269,13 @@ FAULTS = {
         ("loss_spike", 200, "loss"),
         Worker(changed(falling(), 200, 40), evaluations=dict.fromkeys(range(300), 1.0)),
     ),
+    "a leap at the top of a warm-up": (
+        ("loss_spike", 200, "loss"),
+        Worker(
+            changed(falling(), 200, 40),
+            scalars={"learning_rate": np.interp(STEPS, [0, 210, 299], [1e-8, 1, 0])},
+        ),
+    ),
     "a leaked label": (("feature_dominance", 0, "id"), Worker(notes=importance(lambda step: 0.99))),
 }
 
@@ -360,6 +367,15 @@ HEALTHY = {
             notes=[("training", 100, {"resumed": True})],
         )
     ],
+    "a search for the learning rate, and then the training with the same optimizer": [
+        Worker(
+            np.r_[falling(90), 90.0 * np.arange(1, 11), falling(200)],
+            scalars={"learning_rate": np.r_[np.geomspace(1e-7, 10, 100), np.full(200, 0.01)]},
+        )
+    ],
+    "only a frozen layer was chosen for recording": [
+        Worker(scalars={"learning_rate": 0.01}, tensors={step: {"a.weight": noise(50, 1)} for step in LOOKS})
+    ],
     "episodes that get longer": [
         Worker((20 + STEPS) * np.random.default_rng(0).exponential(1, 300), phases={"forward": 3})
     ],
@@ -382,6 +398,12 @@ def test_a_fault_is_one_finding(name, tmp_path):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_run_has_none(name, tmp_path):
     assert diagnose(tmp_path, *HEALTHY[name]).findings == ()
+
+
+@pytest.mark.parametrize("cut", [99, 100, 101])
+def test_a_search_for_the_rate_may_end_anywhere_in_a_block(cut, tmp_path):
+    (worker,) = HEALTHY["a search for the learning rate, and then the training with the same optimizer"]
+    assert diagnose(tmp_path, worker, cuts=[cut]).findings == ()
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -51,7 +51,8 @@ class DeadUnits(UnitsRule):
         advice = (
             "Check how its biases and weights start, and the scale of its inputs."
             if streak.first == self.context.first_step
-            else f"Lower the learning rate{rate_now(self.context.learning_rate)}, or warm it up."
+            else self.context.doubt_of_zeroing
+            + f"Lower the learning rate{rate_now(self.context.learning_rate)}, or warm it up."
         )
         advice += " A leaky ReLU or a norm layer keeps units alive."
         self.conclude(streak.first, names, evidence, advice, {"share": first["dead"]})

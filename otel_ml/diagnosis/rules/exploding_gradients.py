@@ -177,7 +177,8 @@ class ExplodingGradients(BuiltIn):
         return norm >= self.limit and not norm < loss * self._slope
 
     def _say(self) -> None:
-        advice = f"Lower the learning rate{rate_now(self.context.learning_rate)}, or clip the gradients."
+        advice = self.context.doubt_of_zeroing
+        advice += f"Lower the learning rate{rate_now(self.context.learning_rate)}, or clip the gradients."
         starts, sentences = [], []
         numbers: dict[str, float] = {}
         if self._confirmed:

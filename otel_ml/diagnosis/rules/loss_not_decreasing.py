@@ -78,7 +78,7 @@ class LossNotDecreasing(BuiltIn):
             f"and is about {number(level)} at step {steps[-1]:,}."
         )
         advice = (
-            f"Try a learning rate ten times higher or lower{rate_now(context.learning_rate)}. "
+            f"Make the learning rate{rate_now(context.learning_rate)} ten times higher or lower. "
             "Check that the labels belong to their inputs, and that the model can learn one batch by heart."
             if level < 1.5 * start
             else f"Lower the learning rate{rate_now(context.learning_rate)}. "

@@ -190,7 +190,8 @@ class LossSpike(BuiltIn):
         advice = (
             "Look at that step's batch for wrong labels or outliers. Clipping the gradients limits the harm."
             if len(leap.losses) <= 2
-            else "See what changed at that step, such as the learning rate or the data. Go back to a "
+            else self.context.doubt_of_zeroing
+            + "See what changed at that step, such as the learning rate or the data. Go back to a "
             "checkpoint from before it, with a lower learning rate or clipped gradients."
         )
         numbers = {

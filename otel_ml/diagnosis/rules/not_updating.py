@@ -1,4 +1,4 @@
-"""Parameters that get gradients and do not change. A frozen one gets none."""
+"""Parameters that get gradients and do not change, or a whole model that an optimizer gets none for."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from otel_ml.diagnosis.built_in import BuiltIn
 from otel_ml.diagnosis.names import TRAIN
 from otel_ml.diagnosis.phrases import between, listed
 from otel_ml.diagnosis.provenance import were_trained
-from otel_ml.diagnosis.sampling import Streaks
-from otel_ml.diagnosis.snapshot import Snapshot
+from otel_ml.diagnosis.sampling import Streaks, median
+from otel_ml.diagnosis.snapshot import Snapshot, is_gradient
 from otel_ml.store.notes import UPDATES, Note
+from otel_ml.store.table import StepBlock
 
 _STATISTICS = slice(1, 6)  # From the minimum to the norm. Weights that move cannot keep them all.
 _FAINT = 1e-5  # A gradient this far below the largest is rounding, as a bias's before a norm layer.
@@ -40,10 +41,16 @@ class NotUpdating(BuiltIn):
         self._sizes: dict[str, float] = {}
         self._count = 0
         self._updated_at: int | None = None
+        self._starved = Streaks()  # Of looks with no gradient at all,
+        self._starved_weights: dict[str, bytes] = {}  # and these weights.
+        self._has_skipped = False  # An update, as a loss scaler does.
 
     @property
     def _is_never_stepped(self) -> bool:
         return math.isnan(self.context.learning_rate)
+
+    def on_steps(self, block: StepBlock) -> None:
+        self._has_skipped = self._has_skipped or bool(block.flags.any())
 
     def on_note(self, note: Note) -> None:
         if note.kind == UPDATES:
@@ -56,6 +63,7 @@ class NotUpdating(BuiltIn):
         last = self._last
         if tensors.mode != TRAIN or tensors.broken.any():
             return
+        self._follow_starvation(tensors)
         # Backward passes that no update follows look like micro-batches, and only the first keeps gradients.
         if last is not None and not len(tensors.layout.gradients) and self._is_never_stepped:
             tensors = tensors.with_gradients_of(last)
@@ -94,6 +102,33 @@ class NotUpdating(BuiltIn):
         self._since = {step: self._since.get(step, last.step) for step in starts}
         self.review(False)
 
+    def _follow_starvation(self, tensors: Snapshot) -> None:
+        is_excused = self._is_never_stepped or self._has_skipped or tensors.gradient_sizes.any()
+        weights = {} if is_excused else _weights(tensors)
+        if weights != self._starved_weights:
+            self._starved, self._starved_weights = Streaks(), weights
+        self._starved.update(tensors.step, weights)
+
+    def _was_starved(self, final: bool) -> bool:
+        """Only some tensors may have been chosen for recording, so the loss has to bear it out."""
+        names, losses = self._starved.lasting(self.steps, final), self.context.losses.values
+        third = max(len(losses) // 3, 1)
+        if not names or self.context.learning_rate == 0:
+            return False
+        if median(losses[-third:]) < 0.9 * median(losses[:third]):
+            return False
+        first, last, _ = self._starved[names[0]]
+        evidence = (
+            f"The optimizer ran, but no gradient reached it and no weight changed {between(first, last)}."
+        )
+        advice = (
+            "Check that backward is called, that the gradients are not zeroed between it and the step, "
+            "and that nothing detaches the loss from the model."
+        )
+        self.has_data = True
+        self.conclude(first, names, evidence, advice, {"parameters": len(names)})
+        return True
+
     def _has_update(self, step: int) -> bool:
         return self._updated_at is not None and 0 <= step - self._updated_at < EVIDENCE_INTERVAL
 
@@ -106,7 +141,8 @@ class NotUpdating(BuiltIn):
         if self.context.warming_up:
             names = [name for name in names if name in self._unowned or self.context.step >= self.steps]
         if not names:
-            self.withdraw()
+            if not self._was_starved(final):
+                self.withdraw()
             return
         streak = self._streaks[names[0]]
         first, size = self._since[streak.first], self._sizes[names[0]]
@@ -126,7 +162,7 @@ class NotUpdating(BuiltIn):
         elif self.context.learning_rate == 0:
             evidence += " The learning rate is 0."
             advice = "Check the learning rate, and that its schedule is as long as the run."
-        elif everything and self._is_never_stepped:
+        elif not self._moved and self._is_never_stepped:
             advice = (
                 "Check that the optimizer's step is called, or that your own update changes them in place."
             )
@@ -136,3 +172,9 @@ class NotUpdating(BuiltIn):
                 "and that no group's learning rate is 0. Weights in half precision lose small updates."
             )
         self.conclude(first, names, evidence, advice, numbers)
+
+
+def _weights(tensors: Snapshot) -> dict[str, bytes]:
+    """The statistics of all that is neither a gradient nor a scalar."""
+    rows = zip(tensors.layout.names, tensors.table, strict=True)
+    return {name: row[_STATISTICS].tobytes() for name, row in rows if row[0] > 1 and not is_gradient(name)}

@@ -29,6 +29,8 @@ class _Spell:
 
     offset: int  # The other modes' steps before it.
     begins: int  # As a global step.
+    most: float = math.inf  # Of its steps, so many count.
+    steps: int = 0
     last: int = 0
     total: float = 0.0
     count: float = 0.0
@@ -61,6 +63,7 @@ class Overfit(BuiltIn):
         self._curves: dict[str, _Curve] = {}
         self._spells = {mode: deque[_Spell](maxlen=_MOST_WAITING) for mode in (ModeKeys.TRAIN, ModeKeys.EVAL)}
         self._tail: Series = np.empty(0, np.int64), np.empty(0)
+        self._lengths: deque[int] = deque(maxlen=2)  # In steps, of the latest whole rounds of evaluation.
 
     def on_steps(self, block: StepBlock) -> None:
         held_out = [name for name in block.scalars if _is_held_out(name)]
@@ -103,13 +106,19 @@ class Overfit(BuiltIn):
         for start, end, total, count in zip(starts, [*starts[1:], len(steps)], totals, counts, strict=True):
             offset = int(offsets[start])
             if not spells or spells[-1].offset != offset:
-                spells.append(_Spell(offset, int(steps[start]) + offset))
+                most = self._usual_length(spells) if block.mode is ModeKeys.EVAL else math.inf
+                spells.append(_Spell(offset, int(steps[start]) + offset, most))
             spell = spells[-1]
-            spell.last, spell.total, spell.count = (
-                int(steps[end - 1]),
-                spell.total + total,
-                spell.count + count,
-            )
+            if (room := spell.most - spell.steps) < end - start:
+                kept = slice(start, start + int(max(room, 0)))
+                total, count = float(losses[kept] @ weights[kept]), float(weights[kept].sum())
+            spell.total, spell.count = spell.total + total, spell.count + count
+            spell.steps, spell.last = spell.steps + end - start, int(steps[end - 1])
+
+    def _usual_length(self, rounds: deque[_Spell]) -> float:
+        """What a round has beyond it is something else: the test set, or the best weights loaded again."""
+        self._lengths.extend([rounds[-1].steps] if rounds else [])
+        return self._lengths[0] if len(self._lengths) == 2 and len(set(self._lengths)) == 1 else math.inf
 
     def _pair(self, final: bool) -> None:
         """A round of evaluation goes with the training before it, once both are sure to be whole."""

@@ -147,6 +147,8 @@ class UpdateRatio(BuiltIn):
         evidence += f" The same goes for {listed(names[1:])}." if names[1:] else ""
         advice = f"{verb} the learning rate{rate_now(self.context.learning_rate)}"
         advice += ", or warm it up." if verb == "Lower" else ", and check its schedule and each group's own."
+        if verb == "Lower" and first < last:
+            advice = self.context.doubt_of_zeroing + advice
         if verb == "Raise" and names[0] in self._slighted:
             advice = (
                 f"Its parameter group's learning rate is {number(self._slighted[names[0]])}, far below the "

@@ -1,5 +1,7 @@
 """Faults, and what only looks like one, that take a real model to show."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -43,6 +45,55 @@ def test_an_optimizer_whose_step_is_never_called(record, model):
         train(model, torch.optim.SGD(model.parameters(), 0.1), updates=False)
     (finding,) = check(recorded.run).findings
     assert finding.rule == "not_updating" and "step is called" in finding.advice
+
+
+@pytest.mark.parametrize("slip", ["no backward", "detached", "cleared", "zeroed"])
+def test_an_optimizer_that_no_gradient_reaches(record, model, slip):
+    with record() as recorded:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(110):
+            output = model(x := torch.randn(128, 16))
+            loss = F.mse_loss(output.detach().requires_grad_() if slip == "detached" else output, x[:, :4])
+            if slip != "no backward":
+                loss.backward()
+            if slip in ("cleared", "zeroed"):
+                optimizer.zero_grad(set_to_none=slip == "cleared")
+            optimizer.step()
+    (finding,) = check(recorded.run).findings
+    assert finding.rule == "not_updating" and finding.step <= 2 and "no gradient reached" in finding.evidence
+
+
+@pytest.mark.parametrize(("zeroes", "rate"), [(False, 0.05), (True, 50)])
+def test_gradients_that_are_never_zeroed_are_told_from_a_high_rate(record, model, zeroes, rate):
+    with record() as recorded:
+        optimizer = torch.optim.SGD(model.parameters(), rate / 10, momentum=0.9)
+        for _ in range(210):
+            optimizer.zero_grad() if zeroes else None
+            F.mse_loss(model(x := torch.randn(128, 16)), x[:, :4]).backward()
+            optimizer.step()
+    assert ("zeroed" in check(recorded.run).findings[0].advice) is not zeroes
+
+
+def test_overfitting_stands_though_the_best_weights_are_loaded_and_tested(record, model):
+    x, y = torch.randn(512, 16), torch.randn(512, 4)
+    y += x[:, :4]
+
+    @torch.no_grad()
+    def validate():
+        return sum(F.mse_loss(model(x[at : at + 128]), y[at : at + 128]).item() for at in (128, 256, 384))
+
+    with record() as recorded:
+        optimizer, rounds = torch.optim.Adam(model.parameters(), 0.01), []
+        for _ in range(20):
+            for _ in range(5):
+                optimizer.zero_grad()
+                F.mse_loss(model(x[:128]), y[:128]).backward()
+                optimizer.step()
+            rounds.append((validate(), copy.deepcopy(model.state_dict())))
+        model.load_state_dict(min(rounds, key=lambda each: each[0])[1])
+        for _ in range(10):
+            validate()
+    assert rules(recorded) == ["overfit"]
 
 
 @pytest.mark.parametrize("interval", [None, 1])
