@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Generator, Mapping
 from contextvars import ContextVar
-from types import CodeType, FunctionType
-from typing import Any
+from types import CodeType, FunctionType, MethodType
+from typing import Any, TypeVar
 
 from otel_ml.adapters.base import Patches
 from otel_ml.recording import active
@@ -16,9 +17,11 @@ from otel_ml.recording.decorating import is_lazy, unconverted
 Running = Generator[Mapping[str, Any] | None, Any, object]
 Hook = Callable[..., Running]
 Function = Callable[..., Any]
+Skipped = TypeVar("Skipped", bound=Function)
 
 _passing: ContextVar[BaseException | None] = ContextVar("otel_ml_passing", default=None)
 _TARGET = "_otel_ml_target"
+_MOST_KEPT = 16
 # A warning's `stacklevel` skips the frames of a file so named, and thus still points at the program's line.
 _SKIPPED_FILE = "<otel_ml, skipped like importlib._bootstrap>"
 
@@ -34,42 +37,130 @@ def hook_into(
     """`failed` is told of each error of the hook's own."""
     if not inspect.isgeneratorfunction(hook):
         raise TypeError(f"the hook for {name} must yield once, where the call is to happen")
-    found = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
-    binding = type(found) if isinstance(found, staticmethod | classmethod) else None
-    original = found.__func__ if isinstance(found, staticmethod | classmethod) else getattr(owner, name)
+    original = getattr(owner, name)
     if not callable(original) or isinstance(original, type) or is_lazy(original):
         raise TypeError(f"{name} must be a function or method, and no coroutine or generator")
-    if inspect.ismodule(owner) and isinstance(original, FunctionType):
-        _redirect(original, _hooked(_copy_of(original), hook, patches, failed), patches)
+    around = functools.partial(_Call, hook=hook, patches=patches, failed=failed)
+    if isinstance(owner, type):
+        patches.replace(owner, name, _in_class(owner, name, around))
+    elif inspect.ismodule(owner) and isinstance(original, FunctionType):
+        _redirect(original, around(_copy_of(original)), patches)
     else:
-        wrapper = _hooked(original, hook, patches, failed)
-        patches.replace(owner, name, binding(wrapper) if binding else wrapper)
+        patches.replace(owner, name, _as_function(around(original), owner, name))
 
 
-def _hooked(original: Function, hook: Hook, patches: Patches, failed: Callable[[Exception], None]) -> Any:
-    def hooked(*args: Any, **kwargs: Any) -> Any:
+def _skipped(function: Skipped) -> Skipped:
+    function.__code__ = function.__code__.replace(co_filename=_SKIPPED_FILE)
+    return unconverted(function)
+
+
+class _Call:
+    """Calls `original` inside the hook. A pickle of it only calls `original`, and needs no otel-ml."""
+
+    def __init__(
+        self, original: Function, hook: Hook, patches: Patches, failed: Callable[[Exception], None]
+    ) -> None:
+        self.original, self.hook, self._patches, self._failed = original, hook, patches, failed
+
+    @_skipped
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         running: Running | None = None
-        if patches.active and not (active.compiling is not None and active.compiling()):
+        if self._patches.active and not (active.compiling is not None and active.compiling()):
             try:
-                running = hook(*args, **kwargs)
+                running = self.hook(*args, **kwargs)
                 if (changes := next(running)) is not None:
-                    args, kwargs = _changed(original, args, kwargs, changes)
+                    args, kwargs = _changed(self.original, args, kwargs, changes)
             except StopIteration:  # It returned, and so leaves this call alone.
                 running = None
             except Exception as error:
-                failed(error)
+                self._failed(error)
         if running is None:
-            return original(*args, **kwargs)
+            return self.original(*args, **kwargs)
         try:
-            result = original(*args, **kwargs)
+            result = self.original(*args, **kwargs)
         except BaseException as error:
-            _resume(running, None, error, failed)
+            _resume(running, None, error, self._failed)
             raise
-        _resume(running, result, None, failed)
+        _resume(running, result, None, self._failed)
         return result
 
-    hooked.__code__ = hooked.__code__.replace(co_filename=_SKIPPED_FILE)
-    return unconverted(functools.update_wrapper(hooked, original))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.original,)
+
+
+def _as_function(call: _Call, owner: object, name: str) -> Function:
+    """It looks like the original, but is named for where it is put, since pickle looks it up by that."""
+
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    functools.update_wrapper(_skipped(hooked), call.original)
+    vars(hooked).update(_signature_of(call.original))
+    if isinstance(owner, type):
+        hooked.__module__, hooked.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    elif inspect.ismodule(owner):
+        hooked.__module__, hooked.__qualname__ = owner.__name__, name
+    return hooked
+
+
+def _signature_of(function: Function) -> dict[str, inspect.Signature]:
+    """As an attribute, for `getfullargspec`, which does not look through `__wrapped__`."""
+    try:
+        return {"__signature__": inspect.signature(function)}
+    except (TypeError, ValueError):  # A compiled function may have none.
+        return {}
+
+
+def _in_class(owner: type, name: str, around: Callable[[Function], _Call]) -> object:
+    found = vars(owner).get(name)
+    if isinstance(found, FunctionType):
+        return _as_function(around(found), owner, name)
+    if type(found) is staticmethod or type(found) is classmethod:
+        return type(found)(_as_function(around(found.__func__), owner, name))
+    return _Lookup(owner, name, around)
+
+
+class _Lookup:
+    """Stands for a method that is inherited or is no plain function, and hooks whatever a lookup gives.
+
+    A subclass may inherit it from elsewhere, and scikit-learn's descriptors hide a method from some models.
+    """
+
+    def __init__(self, owner: type, name: str, around: Callable[[Function], _Call]) -> None:
+        self._owner, self._name, self._around = owner, name, around
+        self._own = vars(owner).get(name)
+        self._made: dict[int, Function] = {}  # By the id of the function, which each keeps alive.
+
+    def __get__(self, instance: object, kind: type | None = None) -> Any:
+        found = self._unhooked(instance, kind or type(instance))
+        if isinstance(found, MethodType):
+            return MethodType(self._hooked(found.__func__), found.__self__)
+        if not callable(found):
+            return found
+        if instance is None or found is self._unhooked(None, type(instance)):  # It is not bound.
+            return self._hooked(found)
+        call = self._around(found)  # It is bound in a way of its own, as a compiled method is.
+        call.hook = functools.partial(call.hook, instance)
+        return _as_function(call, None, self._name)
+
+    def _unhooked(self, instance: object, kind: type) -> Any:
+        if self._own is None:
+            owner: Any = self._owner
+            return getattr(super(owner, kind if instance is None else instance), self._name)
+        bind = getattr(type(self._own), "__get__", None)
+        return self._own if bind is None else bind(self._own, instance, kind)
+
+    def _hooked(self, function: Function) -> Function:
+        if (hooked := self._made.get(id(function))) is None:
+            if len(self._made) >= _MOST_KEPT:  # A descriptor may make a new function for each lookup.
+                self._made.clear()
+            hooked = self._made[id(function)] = _as_function(self._around(function), self._owner, self._name)
+        return hooked
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a class that is pickled by value. The first item of a list of one is what it replaced."""
+        parents = (vars(each)[self._name] for each in self._owner.__mro__[1:] if self._name in vars(each))
+        return operator.getitem, ([next(parents) if self._own is None else self._own], 0)
 
 
 def _resume(
@@ -120,7 +211,7 @@ def _copy_of(function: FunctionType) -> Function:
     return copy
 
 
-def _redirect(function: FunctionType, target: Any, patches: Patches) -> None:
+def _redirect(function: FunctionType, target: _Call, patches: Patches) -> None:
     """Change the function itself, since a program may have imported it by name before the run began."""
     code, defaults = function.__code__, function.__kwdefaults__
     forwarding = _forwarding(code)
@@ -129,7 +220,8 @@ def _redirect(function: FunctionType, target: Any, patches: Patches) -> None:
         if function.__code__ is forwarding:
             function.__code__, function.__kwdefaults__ = code, defaults
 
-    patches.replace(function, "__wrapped__", target.__wrapped__)  # For its signature and its source.
+    for name, value in {"__wrapped__": target.original, **_signature_of(function)}.items():
+        patches.replace(function, name, value)
     function.__kwdefaults__ = {**(defaults or {}), _TARGET: target}
     function.__code__ = forwarding
     patches.on_undo(restore)

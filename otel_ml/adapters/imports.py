@@ -61,7 +61,7 @@ class _Loader:
         self._loader: Any = spec.loader
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        return getattr(vars(self).get("_loader"), name)  # A copy has none while it is being made.
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader  # The module never sees us.

@@ -85,7 +85,7 @@ class PluginWatcher(ImportWatcher):
         self._ready = ready
         self._searched: list[str] | None = None  # The path.
         self._known: set[Plugin] = set()
-        self._waiting: list[Plugin] = []
+        self._waiting: dict[Plugin, bool] = {}
 
     def start(self) -> None:
         sys.meta_path.insert(0, self)
@@ -110,13 +110,13 @@ class PluginWatcher(ImportWatcher):
             each for plugin in news for each in (plugin.name, plugin.module)
         } - self._callbacks.keys():
             self.when_imported(module, self._release)
-        self._waiting += news
+        self._waiting.update(dict.fromkeys(news, True))
         self._release()
 
     def _release(self) -> None:
-        while plugin := next(filter(self._can_load, self._waiting), None):
-            self._waiting.remove(plugin)
-            self._ready(plugin)
+        while plugin := next(filter(self._can_load, list(self._waiting)), None):
+            if self._waiting.pop(plugin, False):  # Unless another thread's import has just taken it.
+                self._ready(plugin)
 
     def _can_load(self, plugin: Plugin) -> bool:
         """The program may be importing the framework by way of the plugin, whose class is not there yet."""

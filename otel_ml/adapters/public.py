@@ -58,6 +58,7 @@ class Adapter(ABC):
         """For a callback that you hand to the framework: if it raises, it returns None instead.
 
         It does nothing once the run has ended, and nor does a copy or a pickle of it, which needs no otel-ml.
+        So where the framework acts on a callback's result, return that from an outer function of your own.
         """
         return _Contained(callback, self._otel_ml)
 
@@ -100,6 +101,11 @@ class Loop:
         """Only needed where the step should end before the next begins, or the loop is closed."""
         if self._driver is not None:
             self._driver.end()
+
+    def cancel_step(self) -> None:
+        """The open step turned out to be none, as when a framework only calls back after each."""
+        if self._driver is not None:
+            self._driver.end(counts=False)
 
     @property
     def tensors_due(self) -> bool:

@@ -1,6 +1,7 @@
 """A callback comes once, when the module has run to its end."""
 
-import importlib
+import copy
+import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 
@@ -37,3 +38,12 @@ def test_whenever_it_is_asked_for(framework, when):
             watcher.stop()
     assert seen == [True] * (3 if when == "after" else 2)
     assert type(module.__spec__) is ModuleSpec
+
+
+def test_a_spec_that_the_program_asks_for_can_be_copied(framework):
+    (watcher := ImportWatcher()).when_imported("framework", pytest.fail)
+    try:
+        loader = importlib.util.find_spec("framework").loader
+    finally:
+        watcher.stop()
+    assert copy.copy(loader).get_filename("framework").endswith("framework.py")

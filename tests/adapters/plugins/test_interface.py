@@ -1,17 +1,28 @@
 """What `otel_ml.Adapter` does for a subclass."""
 
 import copy
+import functools
 import inspect
+import math
 import pickle
 import traceback
 from contextlib import contextmanager, suppress
 from importlib import import_module
 
+import cloudpickle
 import pytest
 
 import otel_ml
 from otel_ml import _faults
 from otel_ml.testing import capture
+
+
+def noting(seen):
+    def hook(*args):
+        seen.append(args)
+        yield
+
+    return hook
 
 
 @pytest.fixture
@@ -53,6 +64,66 @@ def test_every_kind_of_function_is_hooked_and_restored(toy, adapted):
     assert (fit([2]).loss, kept(3)) == (0.5, 6)
     assert seen == [(([],), {"scale": 2}, model), ((toy.Model,), {}, made), ((), {}, 1), ((2,), {}, 4)]
     assert (vars(toy.Model), fit.__code__, fit.__kwdefaults__, vars(fit)) == before
+
+
+def test_a_hooked_function_still_lists_its_arguments(toy, adapted):
+    before = [inspect.getfullargspec(each) for each in (toy.fit, toy.Model.learn, toy.Model().learn)]
+    with adapted() as (adapter, _):
+        adapter.around(toy, "fit", noting([]))
+        adapter.around(toy.Model, "learn", noting([]))
+        assert [
+            inspect.getfullargspec(each) for each in (toy.fit, toy.Model.learn, toy.Model().learn)
+        ] == before
+
+
+def test_an_inherited_method_is_found_where_python_would_find_it(toy, adapted):
+    class Hooked(toy.Model):
+        pass
+
+    class Mixin(toy.Model):
+        def learn(self, batch):
+            return "mixed in"
+
+    class Both(Hooked, Mixin):
+        pass
+
+    seen, both = [], Both()
+    with adapted() as (adapter, _):
+        for name in ("learn", "double", "make"):
+            adapter.around(Hooked, name, noting(seen))
+        assert (both.learn(1), both.double(2), type(both.make())) == ("mixed in", 4, Both)
+        assert toy.Model().learn(2) == 0.5
+    assert seen == [(both, 1), (2,), (Both,)]
+    assert "learn" not in vars(Hooked)
+
+
+def test_whatever_else_a_class_may_hold_is_called_as_before(toy, adapted):
+    class Odd(list):
+        root = math.sqrt
+        half = functools.partialmethod(toy.Model.learn, 2)
+
+    seen, odd = [], Odd()
+    with adapted() as (adapter, _):
+        for name in ("root", "half", "append"):
+            adapter.around(Odd, name, noting(seen))
+        assert (odd.root(4), odd.half(), odd.append(1), odd) == (2, 0.5, None, [1])
+    assert seen == [(4,), (odd,), (odd, 1)]
+
+
+def test_what_is_hooked_can_be_pickled_by_name_and_by_value(toy, adapted):
+    toy.root, toy.Child = math.sqrt, type("Child", (toy.Model,), {"__module__": "toy"})
+    hooked, seen = [(toy, "fit"), (toy, "root"), (toy.Model, "old"), (toy.Child, "learn")], []
+    with adapted() as (adapter, _):
+        for owner, name in hooked:
+            adapter.around(owner, name, noting(seen))
+            assert pickle.loads(pickle.dumps(getattr(owner, name))) is getattr(owner, name)
+        cloudpickle.register_pickle_by_value(toy)
+        try:
+            pickled = cloudpickle.dumps((toy.fit, toy.root, toy.Child))
+        finally:
+            cloudpickle.unregister_pickle_by_value(toy)
+    fit, root, child = pickle.loads(pickled)
+    assert (fit([2]).loss, root(4), child().learn(4), seen) == (0.5, 2, 0.25, [])
 
 
 def test_a_warning_still_points_at_the_programs_line(toy, adapted):
@@ -152,6 +223,21 @@ def test_a_loops_steps_follow_each_other_without_a_gap(adapted):
     assert [(step["step"], step["duration"]) for step in captured.steps()] == [(5, 1), (6, 1.5), (7, 1.5)]
     assert [step["duration"] for step in captured.steps("eval")] == [2]
     assert due == [False, True, False]
+
+
+def test_a_framework_that_only_calls_back_after_each_step(toy, adapted):
+    def hook(batches):
+        with adapter.loop() as loop:
+            loop.begin_step()
+            yield {"callbacks": [lambda model: loop.begin_step()]}
+            loop.cancel_step()
+
+    with adapted() as (adapter, captured):
+        adapter.around(toy, "fit", hook)
+        toy.fit([1, 2])
+        toy.fit([1])
+    assert [step["step"] for step in captured.steps()] == [0, 1, 2]
+    assert len(captured.spans()) == 3
 
 
 def test_inside_the_users_step_nothing_counts_twice(adapted):
