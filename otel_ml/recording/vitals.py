@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from otel_ml import _cost
 from otel_ml.telemetry import instruments, system
 from otel_ml.telemetry.meters import Meter
+from otel_ml.telemetry.pauses import GC_DURATION, Pauses
 from otel_ml.telemetry.stamps import OTHER, now
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class Vitals:
     def __init__(self) -> None:
         self._born, self._cost_before, self._cost = now(), _cost.total(), 0
-        self._system, self._pauses = system.System(), system.Pauses()
+        self._system, self._pauses = system.System(), Pauses()
         self._phases: dict[str, None] = {}
 
     def cost(self) -> float:
@@ -28,7 +29,7 @@ class Vitals:
     def count_pauses(self, meters: Sequence[Meter]) -> None:
         if len(pauses := self._pauses.take()):
             for meter in meters:
-                meter.record(system.GC_DURATION, (), pauses)
+                meter.record(GC_DURATION, (), pauses)
 
     def measure(
         self,

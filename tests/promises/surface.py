@@ -19,7 +19,7 @@ from otel_ml.adapters import registry
 from otel_ml.diagnosis.rulebook import thresholds_of
 from otel_ml.diagnosis.rules import BUILT_IN
 from otel_ml.settings import config_file, resolution
-from otel_ml.telemetry import instruments, names, system
+from otel_ml.telemetry import gpus, instruments, names, pauses, system
 from tests.promises.signatures import accepts_every_call, spelled
 from tests.recorded import ROOT
 
@@ -159,7 +159,7 @@ def _rules():
 
 
 def _signals():
-    values = [value for module in (instruments, system) for value in vars(module).values()]
+    values = [value for module in (instruments, system, gpus, pauses) for value in vars(module).values()]
     found = [value for value in values if isinstance(value, instruments.Instrument)]
     for each in [*found, instruments.of_collection(import_module("otel_ml").Collection("collection"))]:
         yield f"metric {each.name}", f"{each.kind} {each.unit}".strip()

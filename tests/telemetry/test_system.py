@@ -14,6 +14,7 @@ from opentelemetry.sdk.metrics.view import View
 import otel_ml
 from otel_ml.recording import active
 from otel_ml.telemetry import system
+from otel_ml.telemetry.pauses import Pauses
 from tests.telemetry import fake_nvml
 
 
@@ -40,7 +41,7 @@ def test_the_process_is_measured_by_the_conventions(record):
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer")
 def test_an_interrupt_during_a_collection_is_not_lost():
     gc.collect()  # A finalizer in Python would swallow it too.
-    pauses, before = system.Pauses(), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    pauses, before = Pauses(), signal.signal(signal.SIGALRM, signal.default_int_handler)
     others, gc.callbacks[:] = gc.callbacks[:-1], gc.callbacks[-1:]  # Hypothesis has one in Python.
     try:
         for _ in range(5):
