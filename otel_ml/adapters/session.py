@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from otel_ml import _faults
-from otel_ml.adapters import children, greenlets
+from otel_ml.adapters import children, greenlets, misspellings
 from otel_ml.adapters.endings import Endings
 from otel_ml.adapters.hints import hints
 from otel_ml.adapters.registry import ADAPTERS, ALIASES, Adapters
@@ -159,6 +159,7 @@ def init(
         _faults.forget_warnings()
         session = Session(options)
         if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() != "true":
+            misspellings.warn(options.settings)
             _start(session)
         return session
 
@@ -275,7 +276,9 @@ def _restart(session: Session, options: Options) -> None:
 
 def switch_on() -> None:
     """Start from outside the program. Its own `with init():` may then take the run over, and end it."""
-    init()._owner = False
+    session = init()
+    session._owner = False
+    misspellings.spare_children(session._options.settings)
 
 
 def follow(options: Options) -> None:

@@ -39,8 +39,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
         terminal.say_json(found)
     else:
         terminal.say("\n".join(_lines(found)))
-    for error in found["errors"]:
-        terminal.warn(error)
+    for sentence in (*found["warnings"], *found["errors"]):
+        terminal.warn(sentence)
     return BAD_INPUT if found["errors"] else 0
 
 

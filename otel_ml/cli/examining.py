@@ -17,7 +17,7 @@ from opentelemetry.sdk.resources import Resource
 
 from otel_ml import settings, tensors
 from otel_ml._version import __version__
-from otel_ml.adapters import plugins
+from otel_ml.adapters import misspellings, plugins
 from otel_ml.adapters.registry import ADAPTERS, clash, is_disabled
 from otel_ml.cli.installation import StartUp, broken_pins, start_up
 from otel_ml.collections.reduction_config import reduction_names
@@ -25,7 +25,7 @@ from otel_ml.settings import SettingError, Settings
 from otel_ml.settings.resolution import CONFIG_VARIABLES
 from otel_ml.settings.values import nearest_existing
 from otel_ml.store.layout import DEFAULT_PARENT
-from otel_ml.telemetry import system
+from otel_ml.telemetry import gpus
 from otel_ml.telemetry.sending import stock, variables
 from otel_ml.telemetry.sending.channels import ScrapeChannel, packager
 from otel_ml.telemetry.sending.variables import FOLDER, OTLP, SCRAPE, SIGNALS, Misconfigured, Signal
@@ -68,8 +68,9 @@ def examine() -> dict[str, Any]:
         "variables": dict(variables.in_force()),
         "frameworks": frameworks,
         "kernel": _KERNELS[tensors.kernel_name()],
-        "gpus": system.describe_gpus(),
+        "gpus": gpus.describe(),
         "destinations": destinations,
+        "warnings": misspellings.find(resolved),
         "errors": list(dict.fromkeys(errors)),
     }
 

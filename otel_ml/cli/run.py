@@ -79,9 +79,9 @@ def _hand_over(executable: str, command: list[str], environment: dict[str, str])
 
 
 def _environment(arguments: argparse.Namespace) -> dict[str, str]:
-    from otel_ml.store.launch import is_one_of_several
+    from otel_ml.store.launch import PROGRAM, is_one_of_several
 
-    environment = {**os.environ, "OTEL_ML_ENABLED": "true"}
+    environment = {**os.environ, "OTEL_ML_ENABLED": "true", PROGRAM: str(os.getpid())}
     if not is_one_of_several():  # Under `srun` or `mpirun`, each rank would make up a launch of its own.
         environment["_OTEL_ML_LAUNCH"] = os.urandom(8).hex()
     for flag, variable in _VARIABLES.items():

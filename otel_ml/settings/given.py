@@ -34,13 +34,19 @@ class Given(NamedTuple):
 
     def unknown(self, name: str, known: Iterable[str]) -> SettingError:
         """The error for a key whose last part, `name`, is none of `known`."""
-        from difflib import get_close_matches
-
-        spellings = {key.lower(): key for key in known}
-        close = get_close_matches(name.lower(), spellings, n=1)
-        plain = (key for key in spellings.values() if "." not in key)
-        hint = f"did you mean {spellings[close[0]]}?" if close else f"the keys there are {', '.join(plain)}"
+        keys = list(dict.fromkeys(known))
+        close, plain = nearest(name, keys), (key for key in keys if "." not in key)
+        hint = f"did you mean {close}?" if close else f"the keys there are {', '.join(plain)}"
         return SettingError(f"{self.source} is not a setting; {hint}")
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """The one of `known` that `name` may be a misspelling of."""
+    from difflib import get_close_matches
+
+    spellings = {key.lower(): key for key in known}
+    close = get_close_matches(name.lower(), spellings, n=1)
+    return spellings[close[0]] if close else None
 
 
 def is_blank(value: object) -> bool:

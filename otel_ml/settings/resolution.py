@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from otel_ml.collections import Collection, CollectionManager, ReductionConfig, 
 from otel_ml.collections.save_config import inherit
 from otel_ml.settings import config_file, rules, values
 from otel_ml.settings.config_file import ConfigFile
-from otel_ml.settings.given import Given, is_blank
+from otel_ml.settings.given import Given, is_blank, nearest
 from otel_ml.settings.hyperparameters import hyperparameters
 
 # The settings that are taken whole from one place.
@@ -42,6 +42,7 @@ _VARIABLES = {
     "config": CONFIG_VARIABLES,
     "hyperparameters": (),
 }
+_PREFIX, _ENABLED = "OTEL_ML_", "OTEL_ML_ENABLED"
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,17 @@ class Settings:
 
 def enabled(environ: Mapping[str, str] = os.environ) -> bool:
     """Whether OTEL_ML_ENABLED asks for an unchanged program to be recorded."""
-    given = Given("OTEL_ML_ENABLED", environ.get("OTEL_ML_ENABLED"))
+    given = Given(_ENABLED, environ.get(_ENABLED))
     return not is_blank(given.value) and values.boolean(given)
+
+
+def unknown_variables(environ: Mapping[str, str] = os.environ) -> Iterator[str]:
+    """A sentence for each that looks like ours and is not. It is no error: a later release may know it."""
+    known = [_ENABLED, *(name for names in _VARIABLES.values() for name in names if name.startswith(_PREFIX))]
+    for name in sorted(name for name in environ if name.startswith(_PREFIX) and name not in known):
+        close = nearest(name.removeprefix(_PREFIX), (each.removeprefix(_PREFIX) for each in known))
+        hint = f"; did you mean {_PREFIX}{close}?" if close else ""
+        yield f"{name} is not a setting, and is ignored{hint}"
 
 
 def resolve(arguments: Mapping[str, object], environ: Mapping[str, str] = os.environ) -> Settings:

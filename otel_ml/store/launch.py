@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from otel_ml.store import launchers, processes
 from otel_ml.store.launchers import ALONE, Place, number, variable
 
+PROGRAM = "_OTEL_ML_PROGRAM"  # The variable that has the id of the process that `otel-ml run` became.
+
 _KEY = "otel_ml"
 _SERVERS = ("uvicorn", "hypercorn", "granian")
 

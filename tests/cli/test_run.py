@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -51,3 +52,41 @@ def test_a_shell_script_needs_no_dashes_and_gets_the_usual_signals(tmp_path):
     result = otel_ml(tmp_path, "run", "-o", "run", "./job.sh")
     assert (result.returncode, result.stdout) == (3, "y\n__main__ []\n") and "pipe" not in result.stderr
     assert Recorded(tmp_path / "run").counts == {"train": 4}
+
+
+def test_a_program_that_records_nothing_is_told_so(tmp_path):
+    (tmp_path / "idle.py").write_text("print('done')")
+    result = otel_ml(tmp_path, "run", "idle.py")
+    assert (result.returncode, result.stdout) == (0, "done\n")
+    assert result.stderr.startswith("otel-ml: nothing was recorded") and "otel_ml.steps" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "import subprocess, sys; subprocess.run([sys.executable, 'train.py'])",
+        "import subprocess, sys; subprocess.Popen([sys.executable, 'train.py'])",
+        "import otel_ml; list(otel_ml.steps([1])); otel_ml.init('another')",
+    ],
+    ids=["child", "child that outlives it", "earlier run"],
+)
+def test_it_is_not_told_so_if_something_else_may_have_recorded(tmp_path, launcher):
+    (tmp_path / "launch.py").write_text(launcher)
+    said = otel_ml(tmp_path, "run", "launch.py").stderr
+    assert "saved" in said and "nothing was recorded" not in said
+
+
+def test_a_misspelt_name_is_told_once_and_the_run_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("OTEL_ML_OUTDIR", "elsewhere")
+    monkeypatch.setenv("OTEL_ML_DISABLED_ADAPTERS", "Keras,scikit-learn,pytorh,zzz")
+    (tmp_path / "launch.py").write_text(
+        "import subprocess, sys; subprocess.run([sys.executable, 'train.py'])"
+    )
+    said = otel_ml(tmp_path, "run", "-o", "run", "launch.py").stderr
+    doctor = otel_ml(tmp_path, "doctor", "--json")
+    variable, close, far = warnings = json.loads(doctor.stdout)["warnings"]
+    assert variable.startswith("OTEL_ML_OUTDIR") and variable.endswith("did you mean OTEL_ML_OUT_DIR?")
+    assert "'pytorh'" in close and close.endswith("did you mean pytorch?")
+    assert "'zzz'" in far and "the adapters are torch, " in far
+    assert all(said.count(each) == doctor.stderr.count(each) == 1 for each in warnings)
+    assert (doctor.returncode, Recorded(tmp_path / "run").counts) == (0, {"train": 4})
