@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from otel_ml._faults import contain
+from otel_ml._faults import contain, printable
 from otel_ml.adapters.hints import hints
 from otel_ml.recording import active
 from otel_ml.recording.options import Options
@@ -69,12 +69,17 @@ def finish_for_them(options: Options) -> None:
 
 
 def _summarise(location: str) -> None:
+    from otel_ml._text import shell_word
     from otel_ml.recording.report import Outcome, Tally
     from otel_ml.store import components
 
     if rows := components.read_attempt(location):
-        with suppress(ValueError, AttributeError):  # The program may have closed stderr.
-            sys.stderr.write("\n".join(Tally().lines(Outcome(folder=location, components=rows))) + "\n")
+        lines = Tally().lines(Outcome(folder=location, components=rows))
+    else:
+        command = printable(f"  see    otel-ml show {shell_word(location)}")
+        lines = ["otel-ml: only child processes recorded, each as a worker of this run.", command]
+    with suppress(ValueError, AttributeError):  # The program may have closed stderr.
+        sys.stderr.write("\n".join(lines) + "\n")
 
 
 def _packed(options: Options) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -75,6 +76,9 @@ class FlightRecorder:
 
     def terminated(self) -> None:
         """SIGTERM ends the process. What is at hand is saved first, as an accelerator may never answer."""
+        if _is_idle_in_pool():  # That is how `with multiprocessing.Pool()` ends its workers.
+            self._save(None)
+            return
         self._recorder.pipeline.ended_on = SIGTERM
         at = locate(self._run)
         self._save(None if self._handled else self._signal_note(at))
@@ -157,6 +161,12 @@ class FlightRecorder:
         if folder is not None:
             folder.outbox.wait(deadline)
             folder.writer.flush()
+
+
+def _is_idle_in_pool() -> bool:
+    multiprocessing: Any = sys.modules.get("multiprocessing")
+    is_worker = multiprocessing is not None and "PoolWorker-" in multiprocessing.current_process().name
+    return is_worker and not Stack.of_thread(threading.main_thread().ident).in_pools_task
 
 
 def _failure(place: Place, stack: Stack, data: Mapping[str, Any]) -> Note:

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ _COMPILER = re.compile(
     r"|jax/_src/(compiler|interpreters/(mlir|partial_eval))|tensorflow/python/framework/func_graph"
     r"|triton/(compiler|runtime/autotuner)|numba/core/compiler"
 )
+_POOL_WORKER = re.compile(r"multiprocessing/pool\.py:\d+ in worker$")
+_POOL_QUEUE = re.compile(r"multiprocessing/(queues|util)\.py")
 _DEBUGGER = re.compile(r"(^|/)(bdb\.py|_pydevd_bundle/pydevd_frame|pydevd\.py:\d+ in _?do_wait)")
 
 
@@ -94,6 +97,12 @@ class Stack(tuple[Frame, ...]):
     @property
     def in_debugger(self) -> bool:
         return self._has(_DEBUGGER, (frame for frame in self if frame.code.co_name != "run"))
+
+    @property
+    def in_pools_task(self) -> bool:
+        """Whether a worker of `multiprocessing.Pool` runs a task, and does not wait for one or leave."""
+        callees = (inner for outer, inner in pairwise(self) if _POOL_WORKER.search(str(outer)))
+        return any(not _POOL_QUEUE.search(str(frame)) for frame in callees)
 
     @property
     def at_prompt(self) -> bool:
