@@ -37,23 +37,30 @@ def open_run(
     path: str | os.PathLike[str],
     attempt: int | str | None = None,
     *,
-    name: str | None = None,
     range_steps: tuple[int | None, int | None] | None = None,
-    **ignored: object,
 ) -> Run:
     """Open the newest attempt in a folder or at an `s3://` address, or the one numbered `attempt`.
 
-    This is also smdebug's `create_trial`, whose second argument is a name. `range_steps` keeps only the
-    tensors of global steps from its first number up to its second. smdebug's tuning arguments do nothing.
+    `range_steps` keeps only the tensors of global steps from its first number up to its second.
     """
-    if unknown := ignored.keys() - {"cache", "check", "index_mode", "parallel", "output_dir"}:
-        raise TypeError(f"open_run() got an unexpected keyword argument {min(unknown)!r}")
     if isinstance(attempt, str):
-        attempt, name = None, attempt
-    return Run(path, attempt, name, range_steps or (None, None))
+        if not attempt.strip().isdecimal():
+            raise ValueError(f"attempt must be a number, such as 2, not {attempt!r}")
+        attempt = int(attempt)
+    return Run(path, attempt, None, range_steps or (None, None))
 
 
-create_trial = open_run
+def create_trial(
+    path: str | os.PathLike[str],
+    name: str | None = None,
+    *,
+    range_steps: tuple[int | None, int | None] | None = None,
+    **ignored: object,
+) -> Run:
+    """`open_run` as smdebug spells it, for the newest attempt. smdebug's tuning arguments do nothing."""
+    if unknown := ignored.keys() - {"cache", "check", "index_mode", "parallel", "output_dir"}:
+        raise TypeError(f"create_trial() got an unexpected keyword argument {min(unknown)!r}")
+    return Run(path, None, name, range_steps or (None, None))
 
 
 class Run:

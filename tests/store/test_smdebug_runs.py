@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 
-from otel_ml import FileReader, create_trial, get_collection_files, load_collections
+from otel_ml import FileReader, create_trial, get_collection_files, load_collections, open_run
 from otel_ml.collections import CollectionManager, modes
 from otel_ml.store import errors
 from otel_ml.store.run import StepState
@@ -117,6 +117,15 @@ def test_steps_and_modes():
     assert len(run.step_table("train").steps) == 0
     with pytest.raises(TypeError, match="atempt"):
         create_trial(RUNS / "torch_modes", atempt=1)
+
+
+def test_text_is_an_attempt_to_open_run_and_a_name_to_create_trial():
+    path = RUNS / "torch_modes"
+    assert (open_run(path, "1").name, create_trial(path, "2").name) == ("torch_modes", "2")
+    with pytest.raises(FileNotFoundError, match="no attempt 2"):
+        open_run(path, "2")
+    with pytest.raises(ValueError, match="attempt must be a number"):
+        open_run(path, "newest")
 
 
 def test_choosing_tensor_names():
