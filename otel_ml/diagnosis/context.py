@@ -28,6 +28,7 @@ from otel_ml.store.table import Ints, StepBlock, join
 
 _SETTLING_STEPS = 3  # These start workers, compile and fill caches.
 _SHORTEST_STRETCH, _STRETCHES_A_REVIEW = 8, 4
+_GONE = 1e-3  # Of the highest learning rate.
 _PILING_STEPS = 10  # By which gradients that are never zeroed
 _PILED = 2.5  # are at least so many times the first.
 
@@ -73,6 +74,7 @@ class Context:
         self.learning_rate = math.nan
         self.batch_size = math.nan  # The first step's.
         self.warmed_up = -1  # The last step at which the learning rate rose to a new height.
+        self.rate_gone: int | None = None  # Since this step it has been next to nothing.
         self.rate_jumps: deque[int] = deque(maxlen=64)  # Steps at which it went far above all before.
         self.warm_restarts: deque[int] = deque(maxlen=64)  # And those at which it leapt back up.
         self.stretches: list[Stretch] = []  # Those that are new at this review.
@@ -162,6 +164,12 @@ class Context:
             self.warm_restarts.extend(steps[leaps & ~unheard_of].tolist())
         if rates[top] > self._top_rate:
             self._top_rate, self.warmed_up = float(rates[top]), int(steps[top])
+        if not rates[-1] < _GONE * self._top_rate:
+            self.rate_gone = None
+        elif len(left := np.flatnonzero(rates >= _GONE * self._top_rate)):
+            self.rate_gone = int(steps[left[-1] + 1])
+        elif self.rate_gone is None:
+            self.rate_gone = int(steps[0])
 
     def close_stretches(self) -> None:
         self.stretches = []

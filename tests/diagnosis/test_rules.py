@@ -437,6 +437,16 @@ def test_threads_that_queue_for_a_processor_make_no_stage_slow(slow, is_found):
     assert [each.subject for each in examiner.findings()] == ["rank"] * is_found
 
 
+@pytest.mark.parametrize("cuts", [(), (20, 21, 22)])
+@pytest.mark.parametrize(
+    ("rates", "said"),
+    [(0.2 ** (STEPS // 4), "nothing since step 20."), (1 - STEPS / 299, "ten times higher")],
+)
+def test_a_schedule_is_blamed_for_a_flat_loss_if_it_ran_out_early(rates, said, cuts, tmp_path):
+    (finding,) = diagnose(tmp_path, Worker(FLAT, scalars={"learning_rate": rates}), cuts=cuts).findings
+    assert said in finding.advice
+
+
 def test_symptoms_stand_under_their_cause(tmp_path):
     _, worker = FAULTS["dead units, and all that follows"]
     (finding,) = diagnose(tmp_path, worker).findings

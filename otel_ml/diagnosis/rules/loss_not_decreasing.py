@@ -84,6 +84,12 @@ class LossNotDecreasing(BuiltIn):
             else f"Lower the learning rate{rate_now(context.learning_rate)}. "
             "Check the loss's sign, and that the gradients are zeroed after each update."
         )
+        if context.rate_gone is not None and context.rate_gone < steps[0] + span / 2:
+            advice = (
+                f"The learning rate has been next to nothing since step {context.rate_gone:,}. "
+                "Check that its schedule is as long as the run, and is not stepped for each batch "
+                "if it counts epochs."
+            )
         self.conclude(int(steps[0]), LOSS, evidence, advice, {"first": start, "last": level, "steps": span})
 
     def _fell(self, head: Floats, early: Floats, level: float, noise: float) -> bool:

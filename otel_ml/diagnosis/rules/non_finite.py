@@ -143,7 +143,8 @@ def _story(data: Mapping[str, Any], subject: str, step: int) -> str:
         case "gradient":
             return f"The loss was finite at step {step:,}, but {subject}{operation} held {amounts}.{others}"
         case "loss":
-            return f"The loss stopped being finite at step {step:,}, in {subject} itself{operation}{batch}."
+            place = "the loss" if subject == LOSS else subject
+            return f"The loss stopped being finite at step {step:,}, in {place} itself{operation}{batch}."
     return f"Step {step:,} produced {amounts}, first in {subject}{operation}{batch}."
 
 
