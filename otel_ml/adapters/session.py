@@ -171,25 +171,29 @@ def shutdown() -> None:
 
 
 def _end(error: BaseException | None) -> None:
-    global _session
     with _lock:
-        session, _session, active.run = _session, None, None
-        if session is None:
+        if (session := _session) is None:
             return
-        endings = session._endings
-        actions = (
-            partial(endings.record, error),
-            session._adapters.stop,
-            session._run.close,
-            partial(children.finish_for_them, session._options),
-            partial(share.announce, None),
-        )
         try:
-            with postponed():
-                for action in actions:
-                    _shut_down(action)
+            with postponed():  # First: a SIGTERM that found no session would leave the run unfinished.
+                if _session is session:  # A signal's handler may have ended it meanwhile.
+                    _close(session, error)
         finally:
-            _shut_down(endings.stop)
+            if _session is None:
+                _shut_down(session._endings.stop)
+
+
+def _close(session: Session, error: BaseException | None) -> None:
+    global _session
+    _session = active.run = None
+    for action in (
+        partial(session._endings.record, error),
+        session._adapters.stop,
+        session._run.close,
+        partial(children.finish_for_them, session._options),
+        partial(share.announce, None),
+    ):
+        _shut_down(action)
 
 
 def _shut_down(action: Callable[[], None]) -> None:

@@ -1,5 +1,7 @@
 """`with multiprocessing.Pool()` ends its workers by SIGTERM, which is a failure only amid a task."""
 
+import signal
+
 import pytest
 
 import otel_ml
@@ -44,4 +46,23 @@ def test_a_parent_that_records_nothing_says_where_its_children_did(tmp_path):
     """
     said = python(script, tmp_path).stderr
     assert said.count("otel-ml: ") == 1 and f"otel-ml show {tmp_path / 'run'}" in said
+    assert otel_ml.open_run(tmp_path / "run").finished
+
+
+def test_a_worker_that_is_terminated_just_as_it_leaves_finishes_its_run(tmp_path):
+    script = """
+        import os, signal, time
+        import otel_ml
+        from otel_ml.adapters import session
+
+        def just_before():
+            session.postponed = postponed
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(60)
+
+        otel_ml.init("run")
+        list(otel_ml.steps(range(3)))
+        postponed, session.postponed = session.postponed, just_before
+    """
+    assert python(script, tmp_path, check=False).returncode == -signal.SIGTERM
     assert otel_ml.open_run(tmp_path / "run").finished
