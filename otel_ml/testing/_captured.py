@@ -79,7 +79,8 @@ class Captured:
         return copy.deepcopy(self._run.recorder.hyperparameters)
 
     def _blocks(self, mode: ModeKeys | str) -> list[StepBlock]:
-        return [block for block in self._so_far().blocks if block.mode == as_mode(mode)]
+        wanted = as_mode(mode)
+        return [block for block in self._so_far().blocks if block.mode == wanted]
 
     def _so_far(self) -> Memory:
         run = self._run

@@ -189,6 +189,12 @@ def test_a_setting_that_cannot_apply_is_named(setting):
         pass
 
 
+@pytest.mark.parametrize("reader", ["steps", "scalars", "tensors"])
+def test_an_unknown_mode_is_refused_even_if_nothing_was_recorded(reader):
+    with capture() as captured, pytest.raises(ValueError, match="val"):
+        getattr(captured, reader)("val")
+
+
 @pytest.mark.parametrize("seconds", [-1, math.nan, math.inf])
 def test_the_clock_only_goes_forward(seconds):
     with capture() as captured, pytest.raises(ValueError, match="0 or more"):
