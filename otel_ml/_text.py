@@ -18,6 +18,13 @@ def number(value: float) -> str:
     return f"{value:#.3g}" if 0.0009995 <= size < 99.95 else f"{value:.1e}"
 
 
+def finite_or_text(value: float) -> float | str:
+    """For JSON, which has no NaN or infinity."""
+    if math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
 def duration(seconds: float) -> str:
     """`840 µs`, `12.3 ms`, `4.50 s`, `3m 05s`, `2h 10m`."""
     if not math.isfinite(seconds):

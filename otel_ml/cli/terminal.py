@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
-import math
 import os
 import shutil
 import sys
@@ -16,6 +15,7 @@ from collections.abc import Mapping
 from typing import IO, Any, TextIO
 
 from otel_ml._faults import printable
+from otel_ml._text import finite_or_text
 
 _NARROWEST, WIDEST = 40, 80
 # Our own characters, and what stands for each set where it cannot all be encoded.
@@ -73,7 +73,7 @@ def _strict(value: Any) -> Any:
         return [_strict(item) for item in value]
     if isinstance(value, Mapping):
         return {key: _strict(item) for key, item in value.items()}
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return finite_or_text(value) if isinstance(value, float) else value
 
 
 def _is_closed_pipe(error: OSError) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from otel_ml._text import finite_or_text
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Finding:
             "subject": self.subject,
             "evidence": self.evidence,
             "advice": self.advice,
-            "numbers": {name: _strict(value) for name, value in self.numbers.items()},
+            "numbers": {name: finite_or_text(value) for name, value in self.numbers.items()},
             "subjects": list(self.subjects),
             "workers": list(self.workers),
             "symptoms": [symptom.as_json() for symptom in self.symptoms],
@@ -68,9 +69,3 @@ class Diagnosis:
             "failed": dict(self.failed),
             "ended_on": self.ended_on,
         }
-
-
-def _strict(value: float) -> float | str:
-    if math.isfinite(value):
-        return value
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence, Set
 from types import SimpleNamespace
 from typing import Any
 
+from otel_ml._text import finite_or_text
 from otel_ml.settings.given import Given
 
 _MAX_DEPTH = 12
@@ -52,7 +53,7 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
     if isinstance(value, int):
         return int(value)
     if isinstance(value, float):
-        return _finite_or_text(float(value))
+        return finite_or_text(float(value))
     if (fields := _fields(value)) is not None:
         if len(fields) > _MAX_ITEMS and len(parents) > 1:
             return _too_long(value, len(fields))
@@ -64,12 +65,6 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
             _plain(item, parents) for item in (sorted(value, key=_text) if isinstance(value, Set) else value)
         ]
     return _array_or_text(value, parents)
-
-
-def _finite_or_text(number: float) -> float | str:
-    if math.isfinite(number):
-        return number
-    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
 
 
 def _array_or_text(value: Any, parents: tuple[int, ...]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import random
 from contextvars import ContextVar
 from typing import Any
@@ -12,6 +11,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 
+from otel_ml._text import finite_or_text
 from otel_ml._version import __version__
 from otel_ml.store.launch import Identity
 from otel_ml.telemetry import names, private
@@ -98,7 +98,7 @@ class StepTracer:
         }
         if (loss := step.scalars.get(LOSS)) is not None:
             # Jaeger accepts a NaN or an infinity, and then fails every query that finds it.
-            attributes[names.LOSS] = loss if math.isfinite(loss) else _spelled(loss)
+            attributes[names.LOSS] = finite_or_text(loss)
         if 0 <= (batch_size := step.scalars.get(BATCH_SIZE, -1)) < 2**63:
             attributes[names.BATCH_SIZE] = int(batch_size)
         if step.profile:
@@ -145,7 +145,3 @@ def _shown(phases: list[Interval]) -> list[Interval]:
         else:
             shown.append(phase)
     return [phase for phase in shown if phase.code != PAUSE]
-
-
-def _spelled(value: float) -> str:
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
