@@ -38,7 +38,7 @@ class Patches:
             self._undo.pop()()
 
 
-class Adapter(ABC):
+class BaseAdapter(ABC):
     """Tells a run's loops what a framework does. It is made once the program has imported the framework."""
 
     # It patches classes as it meets them, perhaps over another adapter's patches, so it is undone first.
@@ -66,5 +66,5 @@ class Adapter(ABC):
         self.patches.undo()
 
 
-# By `Adapter.module`. A callback that the user holds may outlive a run, so it looks its adapter up here.
-at_work: dict[str, Adapter] = {}
+# By `BaseAdapter.module`. A callback that the user holds may outlive a run, so it looks its adapter up here.
+at_work: dict[str, BaseAdapter] = {}

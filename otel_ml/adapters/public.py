@@ -51,7 +51,7 @@ class Adapter(ABC):
 
         A function is hooked also where it was imported by name before the run began.
         """
-        host = self._otel_ml
+        host = _host_of(self)
         hooking.hook_into(owner, name, hook, host.patches, functools.partial(host.failed, doing=f"in {name}"))
 
     def contained(self, callback: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,16 +60,25 @@ class Adapter(ABC):
         It does nothing once the run has ended, and nor does a copy or a pickle of it, which needs no otel-ml.
         So where the framework acts on a callback's result, return that from an outer function of your own.
         """
-        return _Contained(callback, self._otel_ml)
+        return _Contained(callback, _host_of(self))
 
     def loop(self) -> Loop:
         """Open one for each `fit` or the like. Until it is closed, no other adapter counts steps."""
-        return Loop(self._otel_ml.run)
+        return Loop(_host_of(self).run)
 
     def save_hyperparameters(self, values: object) -> None:
         """Store a mapping, namespace or dataclass with the run. The user's stand, and then the first."""
-        recorder = self._otel_ml.run.recorder
+        recorder = _host_of(self).run.recorder
         recorder.hyperparameters = hyperparameters(Given("values", values)) | recorder.hyperparameters
+
+
+def _host_of(adapter: Adapter) -> Host:
+    if not hasattr(adapter, "_otel_ml"):
+        raise RuntimeError(
+            f"a {type(adapter).__name__} can only be used from `instrument` on, in the instance that a run "
+            "makes; register the class in the entry point group otel_ml.adapters, and install its package"
+        )
+    return adapter._otel_ml
 
 
 class Loop:
@@ -139,7 +148,7 @@ class _Contained:
         return getattr, ("", "format")  # A built-in that takes any arguments, and does nothing.
 
 
-class Host(base.Adapter):
+class Host(base.BaseAdapter):
     """Stands for another package's adapter among ours, and keeps its errors from the program."""
 
     def __init__(self, run: Run, plugin: Plugin) -> None:

@@ -79,7 +79,7 @@ def clash(plugin: Plugin) -> str | None:
 class Adapters:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._adapters: list[base.Adapter] = []
+        self._adapters: list[base.BaseAdapter] = []
         self._watcher = ImportWatcher()
         self._plugins: PluginWatcher | None = None
 
@@ -144,7 +144,7 @@ class Adapters:
         self._adapters.append(host := Host(self._run, plugin))
         host.instrument()
 
-    def _add_profiler(self, entry: Entry, adapter: base.Adapter) -> None:
+    def _add_profiler(self, entry: Entry, adapter: base.BaseAdapter) -> None:
         profiler = import_module(f"otel_ml.adapters.{entry.package}.profiler").Profiler(adapter)
         profiling = self._run.profiling
         profiling.add(adapter.module, profiler)

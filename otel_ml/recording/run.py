@@ -15,7 +15,6 @@ from otel_ml.recording.options import Options
 from otel_ml.recording.passes import Pass, Source
 from otel_ml.recording.profiling import Marker, Profiling
 from otel_ml.recording.recorder import Activity, Recorder
-from otel_ml.recording.saving import MAX_NAME as MAX_NAME
 from otel_ml.recording.saving import Saving
 from otel_ml.telemetry.stamps import OTHER, PAUSE, PHASE_NAMES, WAIT, innermost_open, now
 from otel_ml.telemetry.step import Step

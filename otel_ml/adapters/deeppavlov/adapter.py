@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_ml._faults import contain
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.base import BaseAdapter
 from otel_ml.adapters.deeppavlov import configs, models, private
 from otel_ml.adapters.deeppavlov.calls import Calls, scope
 from otel_ml.adapters.stages.guards import Guard, Guarded
@@ -18,7 +18,7 @@ from otel_ml.recording.components.statistics import print_stats
 from otel_ml.telemetry.step import EVAL
 
 
-class DeepPavlovAdapter(Adapter):
+class DeepPavlovAdapter(BaseAdapter):
     """There are two: the trainers are imported only when a config names one."""
 
     def instrument(self) -> None:

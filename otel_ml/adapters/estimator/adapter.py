@@ -32,7 +32,7 @@ class _Building(threading.local):
     description: Description | None = None
 
 
-class EstimatorAdapter(base.Adapter):
+class EstimatorAdapter(base.BaseAdapter):
     def __init__(self, run: Run, module: str) -> None:
         super().__init__(run, module)
         self.sessions = Sessions(run)

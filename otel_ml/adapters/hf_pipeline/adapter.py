@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.base import BaseAdapter
 from otel_ml.adapters.hf_pipeline.chunks import Chunking
 from otel_ml.adapters.stages.guards import Guard, Timing, first_of
 from otel_ml.adapters.stages.hooks import Hooks
@@ -35,7 +35,7 @@ class Serving:
 _place: ContextVar[tuple[Serving | None, bool]] = ContextVar("otel_ml_hf_pipeline", default=(None, False))
 
 
-class PipelineAdapter(Adapter):
+class PipelineAdapter(BaseAdapter):
     def __init__(self, run: Run, module: str) -> None:
         super().__init__(run, module)
         self._base = sys.modules[module]

@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.base import BaseAdapter
 from otel_ml.adapters.jax import private
 from otel_ml.adapters.xplane import XPlaneProfiler
 
 
 class Profiler(XPlaneProfiler):
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: BaseAdapter) -> None:
         super().__init__()
         state = private.profiler_state()
         if not hasattr(state, "profile_session"):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from otel_ml._cost import Stopwatch, is_sampled
-from otel_ml.adapters.base import Adapter, Patches
+from otel_ml.adapters.base import BaseAdapter, Patches
 from otel_ml.adapters.keras import private
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.fitting import Fitting
@@ -26,7 +26,7 @@ Original = Callable[..., Any]
 _LOOPS = {TRAIN: ("fit", "train"), EVAL: ("evaluate", "test"), PREDICT: ("predict", "predict")}
 
 
-class KerasAdapter(Adapter):
+class KerasAdapter(BaseAdapter):
     def __init__(self, run: Run, module: str) -> None:
         super().__init__(run, module)
         self.capture = Capture.of(run)

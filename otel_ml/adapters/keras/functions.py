@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from otel_ml.adapters.base import Adapter, Patches, at_work
+from otel_ml.adapters.base import BaseAdapter, Patches, at_work
 from otel_ml.adapters.keras import hearing, private
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.hearing import here, safely
@@ -27,7 +27,7 @@ _made: weakref.WeakKeyDictionary[Function, weakref.ref[Capture] | None] = weakre
 
 
 class Functions:
-    def __init__(self, adapter: Adapter, capture: Capture, trainer: type) -> None:
+    def __init__(self, adapter: BaseAdapter, capture: Capture, trainer: type) -> None:
         self._adapter, self._capture, self._trainer = adapter, capture, trainer
         self.backend: str = keras.backend.backend()
         self._taps = Taps(capture, _tracer_of(self.backend))

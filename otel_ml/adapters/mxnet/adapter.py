@@ -10,7 +10,7 @@ import mxnet
 from mxnet import gluon
 from mxnet.ndarray import NDArray
 
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.base import BaseAdapter
 from otel_ml.adapters.mxnet import private
 from otel_ml.adapters.mxnet.backward import Backward
 from otel_ml.adapters.mxnet.context import Context
@@ -23,7 +23,7 @@ from otel_ml.telemetry.step import Step
 from otel_ml.tensors import _sources
 
 
-class MXNetAdapter(Adapter):
+class MXNetAdapter(BaseAdapter):
     def __init__(self, run: Run, module: str) -> None:
         super().__init__(run, module)
         self._context = Context(run)

@@ -12,7 +12,7 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.base import BaseAdapter
 from otel_ml.adapters.pytorch import private, private_distributed, ranks
 from otel_ml.adapters.pytorch.backward import Backward
 from otel_ml.adapters.pytorch.context import Context
@@ -33,7 +33,7 @@ from otel_ml.telemetry.stamps import BACKWARD, CHECKPOINT, DATA, FORWARD, OPTIMI
 from otel_ml.telemetry.step import Step
 
 
-class PyTorchAdapter(Adapter):
+class PyTorchAdapter(BaseAdapter):
     def __init__(self, run: Run, module: str) -> None:
         super().__init__(run, module)
         self.context = Context(run)
@@ -94,6 +94,7 @@ class PyTorchAdapter(Adapter):
             reported = self._wrapper(original, partial(self._forward.call_function, function), 0)
             wrapper = wrap_loss(original, reported, function, self.context.nesting)
             private.keep_scriptable(self.patches, wrapper, f"aten::{name}")
+            private.stand_in_for_operator(wrapper, original, owner, name)
             self.patches.replace(owner, name, wrapper)
 
     def _patch_data(self) -> None:

@@ -88,6 +88,11 @@ def keep_scriptable(patches: Patches, wrapper: object, operator: str) -> None:
         patches.on_undo(lambda: table.pop(id(wrapper), None))
 
 
+def stand_in_for_operator(wrapper: Any, original: object, owner: Any, name: str) -> None:
+    """It pickles by name, and Dynamo, which lists the operators once, goes on knowing the original."""
+    wrapper.__module__, wrapper.__qualname__, wrapper._torchdynamo_inline = owner.__name__, name, original
+
+
 def in_compiled_code() -> bool:
     """Between two graphs of a compiled function."""
     callers = traceback.walk_stack(sys._getframe())
@@ -111,8 +116,10 @@ def not_for_real() -> bool:
 
 
 def _faking() -> bool:
-    key = getattr(getattr(torch._C, "_TorchDispatchModeKey", None), "FAKE", None)
-    return key is not None and _or_else(torch._C, "_get_dispatch_mode", None)(key) is not None
+    """Tensors have no values, or `make_fx` forbids reading them."""
+    kinds = getattr(torch._C, "_TorchDispatchModeKey", None)
+    keys = [getattr(kinds, name) for name in ("FAKE", "PROXY") if hasattr(kinds, name)]
+    return any(_or_else(torch._C, "_get_dispatch_mode", None)(key) is not None for key in keys)
 
 
 def tracks_gradients() -> bool:

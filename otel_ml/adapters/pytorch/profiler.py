@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.base import BaseAdapter
 from otel_ml.adapters.pytorch import private
 from otel_ml.recording import profiling
 from otel_ml.recording.profiling import Close
@@ -20,7 +20,7 @@ from otel_ml.telemetry import names
 class Profiler(profiling.Profiler):
     file = "profiles/{steps}/{worker}.pt.trace.json"
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: BaseAdapter) -> None:
         self.running = private.profiler_is_running
         self._patches = adapter.patches
         self._open: list[Any] = []

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.base import BaseAdapter
 from otel_ml.adapters.sklearn import calls, workers
 
 
-class ScikitLearnAdapter(Adapter):
+class ScikitLearnAdapter(BaseAdapter):
     patches_late = True
 
     def instrument(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from otel_ml.adapters.base import Adapter, Patches, at_work
+from otel_ml.adapters.base import BaseAdapter, Patches, at_work
 from otel_ml.adapters.keras import hearing
 from otel_ml.adapters.keras.capture import Capture
 from otel_ml.adapters.keras.hearing import Board, Listener, safely
@@ -36,7 +36,7 @@ class _Thread(threading.local):
         self.nesting = Nesting()
 
 
-class TensorFlowAdapter(Adapter):
+class TensorFlowAdapter(BaseAdapter):
     def __init__(self, run: Run, module: str) -> None:
         super().__init__(run, module)
         self._capture = Capture.of(run)

@@ -9,12 +9,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.base import BaseAdapter
 from otel_ml.adapters.xplane import XPlaneProfiler
 
 
 class Profiler(XPlaneProfiler):
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: BaseAdapter) -> None:
         super().__init__()
         private = sys.modules.get("tensorflow.python.profiler.trace")
         enabled = getattr(private, "enabled", None)

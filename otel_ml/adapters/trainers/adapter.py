@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import cached_property, wraps
 from typing import Any
 
-from otel_ml.adapters.base import Adapter, Patches
+from otel_ml.adapters.base import BaseAdapter, Patches
 from otel_ml.adapters.pytorch.private import hide_from_dynamo, tracing
 from otel_ml.adapters.pytorch.wrapping import Begin, End, unseen
 from otel_ml.adapters.trainers.tensors import Tensors
 from otel_ml.recording.run import Run
 
 
-class TrainerAdapter(Adapter):
+class TrainerAdapter(BaseAdapter):
     def __init__(self, run: Run, module: str) -> None:
         super().__init__(run, module)
         self.automatic = False  # It hears every event through a patch, so a callback has nothing to add.

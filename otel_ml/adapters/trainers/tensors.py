@@ -10,7 +10,8 @@ import torch
 from otel_ml.adapters.base import at_work
 from otel_ml.adapters.pytorch.context import Context
 from otel_ml.adapters.registry import is_disabled
-from otel_ml.recording.run import MAX_NAME, Run, Store
+from otel_ml.recording.run import Run, Store
+from otel_ml.recording.saving import MAX_NAME
 from otel_ml.telemetry.step import (
     BATCH_SIZE,
     GRAD_NORM,

@@ -9,7 +9,7 @@ from typing import Any
 import xgboost
 
 from otel_ml._cost import Stopwatch, is_sampled
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.base import BaseAdapter
 from otel_ml.adapters.wrapping import argument
 from otel_ml.adapters.xgboost import private
 from otel_ml.adapters.xgboost.callback import CALLBACK, Callback
@@ -21,7 +21,7 @@ from otel_ml.recording.run import Run
 Method = Callable[..., Any]
 
 
-class XGBoostAdapter(Adapter):
+class XGBoostAdapter(BaseAdapter):
     """Only methods are patched: a program may have imported `train` by name before the run began."""
 
     def __init__(self, run: Run, module: str) -> None:

@@ -6,7 +6,7 @@ import math
 import threading
 from typing import Any
 
-from otel_ml.adapters.base import Adapter
+from otel_ml.adapters.base import BaseAdapter
 from otel_ml.adapters.wrapping import containing
 from otel_ml.adapters.xgboost import private
 from otel_ml.adapters.xgboost.capture import add_collections
@@ -23,7 +23,7 @@ class _Thread(threading.local):
 class Rounds:
     """A training inside another, such as in its objective or a callback, is only part of the outer round."""
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: BaseAdapter) -> None:
         self._adapter, self._run = adapter, adapter.run
         self.thread = _Thread()
         self._described = False

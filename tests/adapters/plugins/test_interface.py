@@ -265,3 +265,8 @@ def test_the_users_hyperparameters_stand(adapted):
         adapter.save_hyperparameters({"depth": 2, "rate": float("inf")})
         adapter.save_hyperparameters({"rate": 3})
     assert captured.hyperparameters() == {"depth": 1, "rate": "Infinity"}
+
+
+def test_an_instance_made_by_hand_says_how_to_get_one_that_works(toy, adapted):
+    with adapted() as (adapter, _), pytest.raises(RuntimeError, match="entry point group"):
+        type(adapter)().loop()

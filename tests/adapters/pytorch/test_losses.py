@@ -8,6 +8,7 @@ import torch
 from pytest import approx
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.nn.functional import cross_entropy
 
@@ -210,13 +211,36 @@ def test_tracers_and_compilers_see_the_same_functions(record):
             torch.jit._trace.trace(all_three, inputs),
             pickle.loads(pickle.dumps(torch.fx.symbolic_trace(all_three))),
             lambda x, y: torch.vmap(all_three)(x, y).mean(),
+            make_fx(lambda x, y: all_three(model(x), y))(*inputs),
         ]
         return [each(*inputs).item() for each in made], backend.frame_count, backend.op_count
 
-    inputs = torch.rand(2, 3), torch.rand(2, 3)
+    inputs, model = (torch.rand(2, 3), torch.rand(2, 3)), nn.Sequential(nn.Linear(3, 3), nn.Sigmoid())
     with record():
         on = outcomes()
     assert on == outcomes()
+
+
+def test_operators_still_compile_and_pickle_if_dynamo_first_meets_our_wrappers(tmp_path):
+    source = """
+        import pickle, torch, otel_ml
+        from torch import kl_div
+
+        def check(operator):
+            torch._dynamo.reset()
+            x = torch.rand(3)
+            torch.compile(lambda x: operator(x, x), backend="eager", fullgraph=True)(x)
+            assert pickle.loads(pickle.dumps(operator))(x, x).equal(kl_div(x, x))
+
+        with otel_ml.init(out_dir="run"):
+            import torch._dynamo
+            assert torch.kl_div is not kl_div
+            check(torch.kl_div)
+            check(kl_div)
+        check(torch.kl_div)
+        print("same")
+    """
+    assert python(source, tmp_path).stdout == "same\n"
 
 
 def test_a_functions_warning_still_names_the_programs_line(record):
