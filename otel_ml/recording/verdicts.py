@@ -17,7 +17,9 @@ def ends_pass(work: Pass, model: Model, *, graph: bool, learns: bool) -> bool:
         return True
     if work.learns and not learns:
         return False  # A target network, between the forward and the backward pass.
-    return to_training or bool(work.sealed) or model in work.models or (work.scored and not work.graph)
+    # A direct call of `forward` shows only the model's parts.
+    again = model in work.models or (work.learns and work.scored and any(map(model.overlaps, work.models)))
+    return to_training or bool(work.sealed) or again or (work.scored and not work.graph)
 
 
 def is_certain(work: Pass, habits: Habits) -> bool:

@@ -301,3 +301,16 @@ def test_the_batch_is_the_axis_that_the_layers_take_for_it(record, swaps, size):
         for _ in range(3):
             model(torch.ones(5, 3, 4)).sum().backward()
     assert recorded.values("batch_size") == [size] * 3
+
+
+@pytest.mark.parametrize("trains_by", ["forward", "__call__"])
+@pytest.mark.parametrize("tests_by", ["forward", "__call__"])
+def test_a_model_is_the_same_whether_it_is_called_or_its_forward_is(record, trains_by, tests_by):
+    with record() as recorded:
+        (model, optimizer, criterion), (x, y) = setup(), data()
+        tested = []
+        for _ in range(3):
+            train(getattr(model, trains_by), optimizer, criterion, [(x[:8], y[:8])] * 2)
+            tested.append(criterion(getattr(model, tests_by)(x[:3]), y[:3]).item())
+    assert recorded.values("batch_size") == [8] * 6
+    assert recorded.values("loss", "eval") == tested
