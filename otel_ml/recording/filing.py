@@ -8,7 +8,7 @@ from otel_ml.recording import verdicts
 from otel_ml.recording.passes import Pass
 from otel_ml.recording.places import Places
 from otel_ml.telemetry.stamps import PAUSE
-from otel_ml.telemetry.step import BATCH_SIZE, EVAL, TOKENS, TRAIN
+from otel_ml.telemetry.step import BATCH_SIZE, EVAL, LOSS, TOKENS, TRAIN
 
 _MAX_SITES = 1000
 
@@ -70,12 +70,20 @@ class Filing(Places):
         at_rest = all(each.resting and each.fetches and not each.learns for each in self.pending)
         if not (at_rest and self.habits.learns and self._host is None):
             return False
+        for work in self.pending:
+            work.scored = True
+        self._emit_looks(amid_training=True)
+        return True
+
+    def _emit_looks(self, *, amid_training: bool = False) -> None:
+        """The pending passes were inference. What they back-propagated is a loss only if they were scored."""
         pending, self.pending = self.pending, []
         for work in pending:
             work.readings = {name: each for name, each in work.readings.items() if each.by_hand}
-            work.scored = True
-            self._emit_inference(work, amid_training=True)
-        return True
+            if not work.scored:
+                work.forget_losses()
+                work.sums = {name: each for name, each in work.sums.items() if name != LOSS}
+            self._emit_inference(work, amid_training=amid_training)
 
     def _emit_pending(self) -> None:
         pending, self.pending, self._moves = self.pending, [], 0

@@ -220,6 +220,11 @@ class Loop(Filing):
             work.begin_with(lead)
         return True
 
+    @property
+    def is_attack(self) -> bool:
+        work = self.work
+        return work is not None and verdicts.is_attack(work, self.habits, marked=self._host is not None)
+
     def attacked(self) -> None:
         """The gradient of the input was taken. The losses so far were only for that."""
         if (work := self.work) is not None:
@@ -285,6 +290,8 @@ class Loop(Filing):
             self._discard(work)
         self.work = self.latest = None
         self.updating = False
+        if self.pending and self._only_looked():
+            self._emit_looks()
         unused = self.pending and self.habits.was_driven(self.pending[-1]) and not self._moves
         if unused and not self._emit_measurements():
             self._emit_done()
@@ -393,9 +400,19 @@ class Loop(Filing):
             last.moved = None
             self._moves += 1
 
+    def _only_looked(self) -> bool:
+        """Whether the latest backward pass left a model as it was, with no optimizer to come."""
+        last = self.pending[-1]
+        if self._host is not None or self._moves or not verdicts.may_only_look(last, self.habits):
+            return False
+        return len(self.pending) == 1 and bool(last.taught) and last.moved is not None and not last.moved()
+
     def _check_pending(self) -> None:
         """More work follows a backward pass: either gradients accumulate, or the update was done by hand."""
         habits, last = self.habits, self.pending[-1]
+        if self._only_looked():
+            self._emit_looks()
+            return
         self._note_movement()
         last.moved = None
         overflow = len(self.pending) > MAX_UNDECIDED

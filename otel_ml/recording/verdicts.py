@@ -53,17 +53,24 @@ def stands_apart(earlier: Pass, work: Pass, habits: Habits) -> bool:
     return work.fetches > 0 and earlier.models[0].updater is not None and not known
 
 
-def is_attack(work: Pass, habits: Habits) -> bool:
+def is_attack(work: Pass, habits: Habits, *, marked: bool) -> bool:
     """Whether a backward pass now is for the input's gradient alone, so that no update will follow."""
-    if not (work.tracks_input and work.resting) or work.learns or habits.tracks_input:
+    if not work.tracks_input or work.learns or habits.tracks_input:
         return False
-    return habits.driven(work) and all(updater.updates for updater in habits.updaters.copy())
+    if not habits.may_update:
+        return not marked and may_only_look(work, habits)
+    return work.resting and habits.driven(work) and all(each.updates for each in habits.updaters.copy())
+
+
+def may_only_look(work: Pass, habits: Habits) -> bool:
+    """A model in evaluation mode, and nothing to train it: its gradients may be for a saliency map."""
+    return not (work.learns or habits.may_update or habits.by_hand)
 
 
 def inference_mode(work: Pass, habits: Habits, *, amid_training: bool) -> str:
     """Evaluation has a loss, or labels beside a model in training, or is followed by more training."""
     labelled = work.labelled or (work.unseen and work.parts > 1)
-    if work.scored or (labelled and (habits.may_update or habits.trained)):
+    if work.scored or (labelled and (habits.expects_training or work.site in habits.scoring_sites)):
         return EVAL
     if work.sealed is not None and work.sealed in (EVAL, PREDICT):
         return work.sealed

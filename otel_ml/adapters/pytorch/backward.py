@@ -20,7 +20,7 @@ from otel_ml.adapters.pytorch.wrapping import End, argument
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Pass
-from otel_ml.recording.verdicts import is_attack
+from otel_ml.recording.verdicts import may_only_look
 from otel_ml.telemetry.stamps import BACKWARD, now
 from otel_ml.telemetry.step import GRADIENT_PREFIX, LOSS, Step
 
@@ -203,7 +203,7 @@ class Backward:
             return None
         if (loop := context.loop()) is None:
             return None
-        if (work := loop.work) is not None and work.tracks_input and is_attack(work, context.habits):
+        if (work := loop.work) is not None and work.tracks_input and loop.is_attack:
             loop.attacked()
             return None
         if is_whole and (doubtful := loop.doubtful()):
@@ -214,7 +214,7 @@ class Backward:
             self._add_loss(work, loss, weights[index] if index < len(weights) else None)
         self._losses.back_propagated(losses)
         self._examine(loop, work, losses)
-        if context.habits.may_update:
+        if context.habits.may_update or (is_whole and may_only_look(work, context.habits)):
             work.moved = self._watch_for_movement(work)
         return loop, work, context.start(work)
 

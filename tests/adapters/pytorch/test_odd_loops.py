@@ -1,6 +1,7 @@
 """Loops that peek, skip, clear their gradients, or hide their model; and batches of odd shapes."""
 
 import copy
+import gc
 import random
 from collections.abc import Mapping
 
@@ -314,3 +315,60 @@ def test_a_model_is_the_same_whether_it_is_called_or_its_forward_is(record, trai
             tested.append(criterion(getattr(model, tests_by)(x[:3]), y[:3]).item())
     assert recorded.values("batch_size") == [8] * 6
     assert recorded.values("loss", "eval") == tested
+
+
+@pytest.fixture
+def no_earlier_optimizer(monkeypatch):
+    """Those of other tests would count as made before the run."""
+    monkeypatch.setattr("otel_ml.adapters.pytorch.private.was_built", lambda kind: False)
+
+
+def attack(model, criterion):
+    for index, (x, y) in enumerate(loader(4)):
+        scores = model(x.requires_grad_())
+        if index != 1:
+            criterion(scores, y).backward()
+            model(x + x.grad.sign())
+
+
+def saliency(model, criterion):
+    for x in data()[0][:4]:
+        model(x[None].requires_grad_())[0, 0].backward()
+
+
+def class_activations(model, criterion):
+    for x in data()[0][:4]:
+        score = model(x[None])[0, 0]
+        model.zero_grad()
+        score.backward()
+
+
+@pytest.mark.usefixtures("no_earlier_optimizer")
+@pytest.mark.parametrize("trained", [0, 3])
+@pytest.mark.parametrize(
+    ("look", "mode"), [(attack, "eval"), (saliency, "predict"), (class_activations, "predict")]
+)
+def test_gradients_of_a_model_that_nothing_trains_make_no_train_steps(record, look, mode, trained):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        if trained:
+            train(model, optimizer, criterion, loader(trained))
+        del optimizer
+        gc.collect()
+        look(model.eval(), criterion)
+    assert recorded.counts == {mode: 4} | ({"train": trained} if trained else {})
+    assert "loss" not in recorded.run.scalar_names("predict")
+
+
+@pytest.mark.usefixtures("no_earlier_optimizer")
+@pytest.mark.parametrize("steps", [1, 3])
+def test_updates_by_hand_in_evaluation_mode_are_training(record, steps):
+    with record() as recorded:
+        model, optimizer, criterion = setup()
+        del optimizer
+        gc.collect()
+        for x, y in loader(steps):
+            criterion(model.eval()(x), y).backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.1 * parameter.grad
+    assert recorded.counts == {"train": steps}
