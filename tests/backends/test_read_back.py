@@ -194,6 +194,6 @@ def test_a_forked_child_sends_only_its_own_steps(backends, train, run_id, way):
     """
     endpoint, variables = route(backends, way)
     result = train(script, endpoint, OTEL_METRIC_EXPORT_INTERVAL=50, PYTHONWARNINGS="ignore", **variables)
-    assert result.stderr.startswith("otel-ml: no NaN"), result.stderr
+    assert result.stderr.startswith("otel-ml: no failed step"), result.stderr
     query = f'ml_step_duration_seconds_count{{ml_run_id="{run_id}"}}'
     eventually(lambda: sorted(int(each["value"][1]) for each in backends.prometheus.query(query)) == [3, 11])

@@ -55,7 +55,7 @@ def test_the_summary_leads_with_the_finding_and_its_advice(tmp_path, capsys, war
     lines = capsys.readouterr().err.splitlines()
     said = " ".join(" ".join(lines).split())
     assert said.startswith("otel-ml: loss_not_decreasing: The loss has not fallen in 150 steps")
-    assert "Try a learning rate" in said and "otel-ml check" in said and not warnings_said()
+    assert "Make the learning rate" in said and "otel-ml check" in said and not warnings_said()
     assert max(len(line) for line in lines if str(tmp_path) not in line) <= 80
 
 

@@ -3,6 +3,7 @@
 import itertools
 import re
 import threading
+import time
 
 import pytest
 
@@ -70,5 +71,6 @@ def test_the_cost_is_in_the_summary_and_a_metric(tmp_path, capsys, monkeypatch):
     with otel_ml.init(tmp_path):
         for _ in otel_ml.steps(range(3)):
             _cost.add(100 * 10**9)
+            time.sleep(0.35)  # A share is given only of a second or more.
     assert re.search(r"\n  cost   otel-ml took 5[^\n]* of CPU, \d+% of step time\n", capsys.readouterr().err)
     assert 300 < Recorded(tmp_path).points("ml.telemetry.cpu.time")[-1]["asDouble"] < 330
