@@ -118,6 +118,9 @@ class Loop(Filing):
             self._retire(over, wary=False)
         before = self.pending[-1] if self.pending else self.done
         work, self.waits_for = self.work or self._begin(at, None), BACKWARD
+        if self.habits.views != 0:
+            views = sum(verdicts.is_view(each, work) for each in self._held)
+            self.habits.views = views if self.habits.views in (None, views) else 0
         if self._held:
             work = self._claim_held(work)
         if not work.models and before is not None and not work.fetches:
@@ -285,6 +288,7 @@ class Loop(Filing):
         if work is not None and work.error and (work.learns or (not work.models and self.habits.training)):
             self.backward(work.end)
         elif work is not None and work.worked:
+            work = self._with_views(work)
             self._held.append(work)
         elif work is not None:
             self._discard(work)
@@ -354,7 +358,7 @@ class Loop(Filing):
 
     def _retire(self, work: Pass, wary: bool) -> None:
         """`work` has ended with no backward pass. It is inference, or is held until that is known."""
-        held = self._held
+        work, held = self._with_views(work), self._held
         if verdicts.is_certain(work, self.habits) and not (wary and not work.scored and not work.fetches):
             if not (self.pending or (held and held[-1].learns)):
                 self._resolve_held(amid_training=False)
@@ -367,6 +371,18 @@ class Loop(Filing):
                 self._resolve_held(amid_training=False)
             elif len(held) > MAX_UNDECIDED:
                 self._held = [joined(held, same_batch=True)]  # A long recurrence, most likely.
+
+    def _with_views(self, work: Pass) -> Pass:
+        """Evaluation calls a model as often for each loss as training does."""
+        count = self.habits.views
+        if not count or work.learns or not work.scored or len(views := self._held[-count:]) < count:
+            return work
+        if not all(verdicts.is_view(each, work) for each in views):
+            return work
+        del self._held[-count:]
+        whole = joined([*views, work], same_batch=True)
+        whole.scored, whole.until = True, work.until
+        return whole
 
     def _claim_held(self, work: Pass) -> Pass:
         """Join `work` with the held passes that fed it. The rest were evaluation amid training."""

@@ -218,6 +218,7 @@ class Habits:
         self.blind = False  # The latest backward pass came from no model that was seen to run.
         self.training: tuple[Model, ...] = ()  # The models of the latest backward passes.
         self.micro_batches = 1
+        self.views: int | None = None  # Further calls of the model for each loss, if always as many.
         self.learns = False  # The latest update was of a model in training mode.
         self.tracks_input = False  # An update has followed a pass whose input needed a gradient.
         self.verdicts: dict[Hashable, str] = {}  # What the last pass from each site turned out to be.

@@ -53,6 +53,13 @@ def stands_apart(earlier: Pass, work: Pass, habits: Habits) -> bool:
     return work.fetches > 0 and earlier.models[0].updater is not None and not known
 
 
+def is_view(earlier: Pass, work: Pass) -> bool:
+    """Whether one loss may compare the two, as it does a triplet's anchor and its positive."""
+    if earlier.scored or earlier.unused or earlier.source is not None or work.source is not None:
+        return False
+    return earlier.learns == work.learns and earlier.shares_a_model(work.models)
+
+
 def is_attack(work: Pass, habits: Habits, *, marked: bool) -> bool:
     """Whether a backward pass now is for the input's gradient alone, so that no update will follow."""
     if not work.tracks_input or work.learns or habits.tracks_input:

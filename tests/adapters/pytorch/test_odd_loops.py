@@ -372,3 +372,24 @@ def test_updates_by_hand_in_evaluation_mode_are_training(record, steps):
             for parameter in model.parameters():
                 parameter.data -= 0.1 * parameter.grad
     assert recorded.counts == {"train": steps}
+
+
+@pytest.mark.parametrize("predictions", [0, 3])
+def test_the_calls_that_one_loss_compares_are_one_step_in_evaluation_too(record, predictions):
+    with record() as recorded:
+        (model, optimizer, _), x, criterion = setup(), data()[0], nn.TripletMarginLoss()
+        tested = []
+        for _ in range(2):
+            model.train()
+            for _ in range(2):
+                criterion(*map(model, x[:6].chunk(3))).backward()
+                optimizer.step()
+            model.eval()
+            with torch.no_grad():
+                tested += [criterion(*map(model, x[:3].chunk(3))).item() for _ in range(2)]
+        with torch.no_grad():
+            for _ in range(predictions):
+                model(x)
+    assert recorded.counts == {"train": 4, "eval": 4} | ({"predict": 3} if predictions else {})
+    assert recorded.values("loss", "eval") == tested
+    assert recorded.values("batch_size", "eval") == [1] * 4
