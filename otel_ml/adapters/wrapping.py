@@ -41,9 +41,11 @@ def wrap(patches: Patches, owner: Any, name: str, around: Function) -> None:
     patches.replace(owner, name, wrapper)
 
 
-def argument(args: Sequence[Any], kwargs: Mapping[str, Any], position: int, name: str) -> Any:
-    """However it was passed. None if it was not."""
-    return args[position] if len(args) > position else kwargs.get(name)
+def argument(
+    args: Sequence[Any], kwargs: Mapping[str, Any], position: int, name: str, default: Any = None
+) -> Any:
+    """However it was passed, or `default`."""
+    return args[position] if len(args) > position else kwargs.get(name, default)
 
 
 def _say_missing(owner: Any, name: str) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 from otel_ml.adapters.lightning import private
 from otel_ml.adapters.lightning.callback import make_callback
 from otel_ml.adapters.lightning.stage import EVENTS, Stage
-from otel_ml.adapters.pytorch.wrapping import End, argument
+from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.adapters.trainers.adapter import TrainerAdapter
+from otel_ml.adapters.wrapping import argument
 from otel_ml.recording.run import Run
 from otel_ml.telemetry.stamps import CHECKPOINT, DATA, FORWARD, now
 

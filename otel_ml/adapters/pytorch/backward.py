@@ -16,7 +16,8 @@ from otel_ml.adapters.pytorch.context import Context, Root
 from otel_ml.adapters.pytorch.losses import Losses
 from otel_ml.adapters.pytorch.models import Named
 from otel_ml.adapters.pytorch.reach import Reach
-from otel_ml.adapters.pytorch.wrapping import End, argument
+from otel_ml.adapters.pytorch.wrapping import End
+from otel_ml.adapters.wrapping import argument
 from otel_ml.collections import CollectionKeys as Keys
 from otel_ml.recording.loop import Loop
 from otel_ml.recording.passes import Pass
@@ -203,7 +204,7 @@ class Backward:
             return None
         if (loop := context.loop()) is None:
             return None
-        if (work := loop.work) is not None and work.tracks_input and loop.is_attack:
+        if loop.is_attack:
             loop.attacked()
             return None
         if is_whole and (doubtful := loop.doubtful()):

@@ -29,6 +29,9 @@ _forward_grad_enabled = _or_else(torch._C, "_is_fwd_grad_enabled", True)
 jit_tracing = _or_else(torch._C, "_is_tracing", False)
 _wrapped_by_functorch = _or_else(getattr(torch._C, "_functorch", None), "is_functorch_wrapped_tensor", False)
 dispatch_modes = _or_else(torch._C, "_len_torch_dispatch_stack", 0)
+_dispatch_mode = _or_else(torch._C, "_get_dispatch_mode", None)
+_mode_keys = getattr(torch._C, "_TorchDispatchModeKey", None)
+_FAKING_KEYS = [getattr(_mode_keys, name) for name in ("FAKE", "PROXY") if hasattr(_mode_keys, name)]
 
 
 profiler_state: Any = torch.autograd.profiler
@@ -117,9 +120,7 @@ def not_for_real() -> bool:
 
 def _faking() -> bool:
     """Tensors have no values, or `make_fx` forbids reading them."""
-    kinds = getattr(torch._C, "_TorchDispatchModeKey", None)
-    keys = [getattr(kinds, name) for name in ("FAKE", "PROXY") if hasattr(kinds, name)]
-    return any(_or_else(torch._C, "_get_dispatch_mode", None)(key) is not None for key in keys)
+    return any(_dispatch_mode(key) is not None for key in _FAKING_KEYS)
 
 
 def tracks_gradients() -> bool:

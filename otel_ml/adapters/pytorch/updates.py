@@ -13,7 +13,8 @@ from otel_ml.adapters.pytorch.backward import Backward, settled_earlier
 from otel_ml.adapters.pytorch.context import Context
 from otel_ml.adapters.pytorch.models import Named
 from otel_ml.adapters.pytorch.steady import Steadying
-from otel_ml.adapters.pytorch.wrapping import End, argument
+from otel_ml.adapters.pytorch.wrapping import End
+from otel_ml.adapters.wrapping import argument
 from otel_ml.recording.passes import Pass, Updater
 from otel_ml.telemetry.stamps import now
 from otel_ml.telemetry.step import GRADIENT_PREFIX, LEARNING_RATE, Step

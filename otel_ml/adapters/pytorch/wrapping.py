@@ -59,10 +59,6 @@ class Nesting(threading.local):
         self.batch: list[weakref.ref[Any]] = []  # What the latest pass's first model was given.
 
 
-def argument(args: Arguments, kwargs: Keywords, index: int, name: str, default: Any = None) -> Any:
-    return args[index] if len(args) > index else kwargs.get(name, default)
-
-
 def unseen(action: Callable[..., Any], *args: Any) -> Any:
     """Run our own code where neither Dynamo nor the program can meet it, or its errors."""
     paused = private.pause_dynamo(None) if private.pause_dynamo is not None else None

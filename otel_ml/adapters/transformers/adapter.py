@@ -6,9 +6,10 @@ import sys
 import threading
 from typing import Any
 
-from otel_ml.adapters.pytorch.wrapping import End, argument
+from otel_ml.adapters.pytorch.wrapping import End
 from otel_ml.adapters.trainers.adapter import TrainerAdapter
 from otel_ml.adapters.transformers.progress import EVENTS, Event, Progress
+from otel_ml.adapters.wrapping import argument
 from otel_ml.recording.run import Run
 from otel_ml.telemetry.stamps import CHECKPOINT, DATA, now
 from otel_ml.telemetry.step import EVAL, PREDICT
